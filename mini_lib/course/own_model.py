@@ -28,6 +28,10 @@ class Size(NamedTuple):
     sampled: int  # tokens in a sample
 
 
+GPT2_ON_CPU = Size(rows=4, context=16, steps=6, lr=1e-4, sampled=20)
+GPT2_ON_GPU = Size(rows=8, context=64, steps=100, lr=1e-4, sampled=60)
+
+
 @dataclasses.dataclass(frozen=True)
 class Job:
     """A model, a text, and how long to train the one on the other. `model` stays as it was loaded."""
@@ -76,22 +80,21 @@ class Job:
 
 
 def prepare(text: str, name: str = gpt2.NAME, device: torch.device | str = "cpu") -> Job:
-    """The job for this text: with the GPT-2 called `name`, or else with the built-in transformer and a note."""
+    """The job for this text: with the GPT-2 called `name`, or else with the built-in transformer and a note.
+
+    The model and the tokens are both put on `device`, so a batch can go straight into a layer.
+    """
     text, on_cpu = text[:MAX_CHARACTERS], torch.device(device).type == "cpu"
     try:
-        model, tokenizer = gpt2.load_gpt2(name)
+        pretrained, tokenizer = gpt2.load_gpt2(name)
     except gpt2.Unavailable as why:
         vocabulary = Vocabulary(text)
         size = Size(rows=16, context=32, steps=60 if on_cpu else 500, lr=2e-3, sampled=80)
-        layers = char_transformer(len(vocabulary), blocks=6, context=size.context, tie_weights=True).to(
-            device
-        )
+        model = char_transformer(len(vocabulary), blocks=6, context=size.context, tie_weights=True)
+        name, tokens, decode = "the built-in transformer", vocabulary.encode(text), vocabulary.decode
         note = f"{why} The built-in transformer stands in, and starts from random weights."
-        return Job("the built-in transformer", layers, vocabulary.encode(text), vocabulary.decode, size, note)
-    size = (
-        Size(rows=4, context=16, steps=6, lr=1e-4, sampled=20)
-        if on_cpu
-        else Size(rows=8, context=64, steps=100, lr=1e-4, sampled=60)
-    )
-    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
-    return Job(name, gpt2.as_sequential(model).to(device), tokens, tokenizer.decode, size)
+    else:
+        size = GPT2_ON_CPU if on_cpu else GPT2_ON_GPU
+        model, decode, note = gpt2.as_sequential(pretrained), tokenizer.decode, ""
+        tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    return Job(name, model.to(device), tokens.to(device), decode, size, note)

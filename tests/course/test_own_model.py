@@ -91,6 +91,11 @@ def test_training_never_sees_the_held_out_tenth_and_leaves_the_jobs_model_alone(
     assert all(map(torch.equal, before, job.model.parameters()))
 
 
+def test_the_batches_are_on_the_models_device(no_transformers):
+    job = prepare("ab" * 500, device="meta")
+    assert all(t.is_meta for t in (*job.model.parameters(), *job.batches()[0], *job.held_out()[0]))
+
+
 @pytest.mark.parametrize("length", [5, 329])
 def test_a_text_too_short_to_hold_some_out_is_refused(no_transformers, length):
     with pytest.raises(ValueError, match=r"too short.*at least 330"):
