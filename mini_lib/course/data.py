@@ -70,22 +70,31 @@ def fashion_mnist(
     if max(shape) > IMAGE_SIDE:
         raise ValueError(f"size must be at most {IMAGE_SIDE}, the side of the stored images, not {size!r}.")
     require_whole(0, holdout=holdout)
-    train, test = _read_archive(shipped_folder("data") / "fashion_mnist.npz")
+    train, test = _standardised(shipped_folder("data") / "fashion_mnist.npz", shape, holdout)
+
+    def copy_of(examples: Examples) -> Examples:
+        inputs = examples.inputs.to(device, dtype, copy=True)
+        return Examples(
+            inputs.flatten(1) if flat else inputs, examples.targets.to(device, torch.int64, copy=True)
+        )
+
+    return copy_of(train), copy_of(test)
+
+
+@functools.lru_cache(maxsize=4)  # a widget asks for the same data at every run
+def _standardised(archive: Path, shape: tuple[int, int], holdout: int) -> tuple[Examples, Examples]:
+    train, test = _read_archive(archive)
     if holdout >= len(train.targets):
         raise ValueError(f"holdout must be less than the {len(train.targets)} training rows, not {holdout}.")
     if holdout:
         test = Examples(train.inputs[-holdout:], train.targets[-holdout:])
         train = Examples(train.inputs[:-holdout], train.targets[:-holdout])
-
     train_images = F.adaptive_avg_pool2d(train.inputs.float(), shape)
     test_images = F.adaptive_avg_pool2d(test.inputs.float(), shape)
     mean, std = train_images.mean(), train_images.std()
-
-    def finish(images: Tensor, labels: Tensor) -> Examples:
-        inputs = ((images - mean) / std).to(device, dtype)
-        return Examples(inputs.flatten(1) if flat else inputs, labels.to(device, torch.int64))
-
-    return finish(train_images, train.targets), finish(test_images, test.targets)
+    return Examples((train_images - mean) / std, train.targets), Examples(
+        (test_images - mean) / std, test.targets
+    )
 
 
 @functools.cache

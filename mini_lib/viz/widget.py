@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import html
 import os
 import time
@@ -23,6 +24,7 @@ REMEMBERED_RUNS = 64
 SECONDS_BETWEEN_PICTURES = 0.3
 
 Steps = Generator[bool, None, None]
+Drawing = Figure | Callable[[], Figure]
 
 
 class Widget:
@@ -71,13 +73,13 @@ class Widget:
         self._refresh()
 
     def _refresh(self) -> None:
-        with self._errors_shown(), _Randomness().in_use():
+        with self._errors_shown(), _Randomness().in_use(), _collector_paused():
             self._show(self._draw(**self.settings))
             self._say("")
 
-    def _show(self, figure: Figure) -> None:
-        self.picture.value = to_png(figure)
-        self.figure = figure
+    def _show(self, drawing: Drawing) -> None:
+        figure = drawing() if callable(drawing) else drawing
+        self.figure, self.picture.value = figure, to_png(figure)
 
     def _say(self, message: str, error: Exception | None = None) -> None:
         self.error = error
@@ -101,8 +103,10 @@ class RunWidget(Widget):
     """A widget for long work, which starts from a button and can be stopped.
 
     `draw(**settings)` is a generator. It yields a figure when it has more to show, or None just to let Stop
-    act. Its first figure should come at once: the widget shows that one until Run is pressed. The last
-    picture of a finished run is remembered, and comes back with its settings.
+    act. In place of a figure it may yield a function that makes one, which is called only if a picture is due.
+
+    The first figure, usually empty axes, should come at once. The widget opens with it, and a run goes
+    straight on to the second. The last picture of a finished run is remembered, and comes back with its settings.
     """
 
     def _open(self) -> None:
@@ -115,9 +119,8 @@ class RunWidget(Widget):
         self._footer.children = [self.run_button, self.stop_button, self.status]
         self._finished: dict[str, tuple[Figure | None, bytes]] = {}
         self._steps: Steps | None = None
-        with _Randomness().in_use(), contextlib.closing(self._draw(**self.settings)) as figures:
-            self._show(next(figure for figure in figures if figure is not None))
-        self._opening = self.settings, self.figure
+        with _Randomness().in_use(), contextlib.closing(self._draw(**self.settings)) as drawings:
+            self._show(next(drawing for drawing in drawings if drawing is not None))
         self._say("Press Run.")
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, Any]:
@@ -175,20 +178,18 @@ class RunWidget(Widget):
 
     def _run_steps(self, settings: dict[str, Any]) -> Steps:
         randomness, started = _Randomness(), time.monotonic()
-        unshown, pictures, next_at = None, 0, started
-        with self._errors_shown(), contextlib.closing(self._draw(**settings)) as figures:
+        unshown, received, next_at = None, 0, started
+        with self._errors_shown(), contextlib.closing(self._draw(**settings)) as drawings:
             while True:
-                with randomness.in_use():
-                    figure = next(figures, ...)
-                if figure is ...:
-                    break
-                unshown = unshown if figure is None else figure
-                if unshown is not None and time.monotonic() >= next_at:
-                    if pictures or (settings, self.figure) != self._opening:  # which is on show already
+                with randomness.in_use(), _collector_paused():
+                    drawing = next(drawings, ...)
+                    if drawing is ...:
+                        break
+                    if drawing is not None:
+                        unshown, received = drawing, received + 1
+                    if unshown is not None and received > 1 and time.monotonic() >= next_at:
                         self._show(unshown)
-                    unshown, pictures = None, pictures + 1
-                    # The first picture is mostly empty axes, so the first points do not wait behind it.
-                    next_at = time.monotonic() + SECONDS_BETWEEN_PICTURES * (pictures > 1)
+                        unshown, next_at = None, time.monotonic() + SECONDS_BETWEEN_PICTURES
                 yield True
             if unshown is not None:
                 self._show(unshown)
@@ -213,6 +214,22 @@ class _Randomness:
             torch.set_rng_state(self._state)
             yield
             self._state = torch.get_rng_state()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Put off garbage collection, as `timeit` does.
+
+    A figure is thousands of objects. Collections made while it is drawn would age them, and that soon brings
+    on a full collection, which stalls the widget for as long as it takes to walk all of torch's objects.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _row(children: Iterable[Any]) -> Any:

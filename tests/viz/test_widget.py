@@ -1,4 +1,6 @@
 import asyncio
+import gc
+from functools import partial
 
 import pytest
 import torch
@@ -116,7 +118,7 @@ def test_a_stored_notebook_gets_the_finished_picture(counter, monkeypatch):
 
 def test_a_stopped_run_is_closed_and_not_remembered(counter):
     widget, log = counter
-    apply(widget, n=1)
+    apply(widget, n=2)
     widget.controls["n"].value = 3
     log.clear()
 
@@ -125,11 +127,46 @@ def test_a_stopped_run_is_closed_and_not_remembered(counter):
 
     widget.picture.observe(press_stop, "value")
     apply(widget)
-    assert log[1:] == ["closed"]
+    assert log[2:] == ["closed"]
     assert (widget.run_button.disabled, widget.stop_button.disabled) == (False, True)
     widget.picture.unobserve(press_stop, "value")
     apply(widget)
     assert shows(widget, 3)
+
+
+def test_a_run_skips_its_opening_and_makes_only_the_figures_that_it_shows(monkeypatch):
+    monkeypatch.setattr("mini_lib.viz.widget.SECONDS_BETWEEN_PICTURES", float("inf"))
+    made = []
+
+    def make(step):
+        made.append(step)
+        return picture_of(step)
+
+    widget = RunWidget(lambda n: (partial(make, step) for step in range(n + 1)), n=slider("", 3, 0, 9))
+    apply(widget, n=5)
+    assert made == [0, 1, 5]
+    assert shows(widget, 5)
+    apply(widget, n=0)
+    assert shows(widget, 0)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+@pytest.mark.parametrize("shell", [Widget, RunWidget])
+def test_the_collector_waits_for_a_drawing_and_is_left_as_it_was(shell, enabled):
+    seen = []
+
+    def draw(n):
+        seen.append(gc.isenabled())
+        return picture_of(1 / n)
+
+    widget = shell(draw if shell is Widget else lambda n: (draw(x) for x in [n]), n=slider("", 1, 0, 1))
+    (gc.enable if enabled else gc.disable)()
+    try:
+        with pytest.raises(AssertionError, match="ZeroDivisionError"):
+            apply(widget, n=0)
+        assert (seen[-1], gc.isenabled()) == (False, enabled)
+    finally:
+        gc.enable()
 
 
 def test_an_interrupt_stops_a_run():
