@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 
 # Called as wrapper(module, forward, *args, **kwargs). Make the first two positional-only, or a model
 # that takes a keyword of the same name will clash with them.
@@ -25,9 +25,9 @@ class Handle:
         if self in stack.handles:
             stack.handles.remove(self)
             if not stack.handles and vars(stack.module).get("forward") is stack:
-                del stack.module.forward
+                del vars(stack.module)["forward"]
                 if stack.shadowed is not None:
-                    stack.module.forward = stack.shadowed
+                    vars(stack.module)["forward"] = stack.shadowed
 
 
 class _Stack:
@@ -36,6 +36,8 @@ class _Stack:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.shadowed = vars(module).get("forward")  # a forward that was set on the instance
+        if isinstance(module, jit.ScriptModule):  # its class has none to fall back on
+            self.shadowed = getattr(module, "forward", None)
         self.handles: list[Handle] = []  # innermost first
 
     @property
@@ -66,11 +68,10 @@ def wrap_forward(module: nn.Module, wrapper: Wrapper, *, innermost: bool = False
     >>> layer(torch.ones(1))
     tensor([1.])
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be an instance of torch.nn.Module, not {type(module).__name__}")
+    check_module(module)
     stack = vars(module).get("forward")
-    if not isinstance(stack, _Stack):
-        stack = module.forward = _Stack(module)
+    if not isinstance(stack, _Stack) or stack.module is not module:  # a shallow copy has its original's
+        stack = vars(module)["forward"] = _Stack(module)
     handle = Handle(stack, wrapper)
     stack.handles.insert(0 if innermost else len(stack.handles), handle)
     return handle
@@ -80,3 +81,8 @@ def wrappers_of(module: nn.Module) -> list[Wrapper]:
     """The wrappers on `module`, innermost first."""
     stack = vars(module).get("forward")
     return [handle.wrapper for handle in stack.handles] if isinstance(stack, _Stack) else []
+
+
+def check_module(value: Any, name: str = "module") -> None:
+    if not isinstance(value, nn.Module):
+        raise TypeError(f"{name} must be an instance of torch.nn.Module, not {type(value).__name__}")

@@ -5,6 +5,7 @@ import pickle
 from dataclasses import dataclass
 
 import pytest
+import torch
 from torch import nn
 
 from mini_lib.wrapping import wrap_forward, wrappers_of
@@ -59,6 +60,26 @@ def test_a_forward_set_on_the_instance_is_wrapped_and_put_back():
     assert layer() == "owna"
     handle.remove()
     assert layer.forward is own
+
+
+def test_wrapping_a_shallow_copy_leaves_the_original_alone():
+    layer = Name()
+    wrap_forward(layer, Tag("a"))
+    twin = copy.copy(layer)
+    wrap_forward(twin, Tag("b"))
+    assert (layer(), twin()) == ("xa", "xab")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize("compile_", [torch.jit.script, lambda layer: torch.jit.trace(layer, torch.ones(2))])
+def test_torchscript_is_wrapped_and_put_back(compile_):
+    layer, x = compile_(nn.Sequential(nn.Tanh())), torch.ones(2)
+    handles = [wrap_forward(part, lambda module, forward, x: forward(x)) for part in layer.children()]
+    handles.append(wrap_forward(layer, lambda module, forward, x: -forward(x)))
+    assert torch.equal(layer(x), -x.tanh())
+    for handle in handles:
+        handle.remove()
+    assert torch.equal(layer(x), x.tanh())
 
 
 def test_the_signature_shows_through():

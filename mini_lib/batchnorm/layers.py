@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from mini_lib.wrapping import check_module
+
 
 def find_batchnorm(module: nn.Module) -> dict[str, _BatchNorm]:
     """Every BatchNorm layer of `module`, simulated or not, by its dotted name.
@@ -11,8 +13,7 @@ def find_batchnorm(module: nn.Module) -> dict[str, _BatchNorm]:
     >>> list(find_batchnorm(nn.Sequential(nn.ReLU(), nn.Sequential(nn.BatchNorm2d(3)))))
     ['1.0']
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be an instance of torch.nn.Module, not {type(module).__name__}")
+    check_module(module)
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
 
 
@@ -24,6 +25,7 @@ def replica_buffers(module: nn.Module) -> dict[str, Tensor]:
     >>> list(replica_buffers(nn.Sequential(nn.BatchNorm1d(3))))
     ['0.running_mean', '0.running_var', '0.num_batches_tracked']
     """
+    check_module(module)
     return {
         name: buffer
         for prefix, layer in module.named_modules()
@@ -37,6 +39,7 @@ def cast_except_batchnorm(module: nn.Module, dtype: torch.dtype) -> nn.Module:
 
     A running average moves by small steps, which half precision would round away.
     """
+    check_module(module)
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise ValueError(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, not {dtype!r}")
     for layer in module.modules():

@@ -52,7 +52,8 @@ class _Checkpoint:
     offload: bool
 
     def __call__(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        latest = next(wrapper for wrapper in wrappers_of(module) if isinstance(wrapper, _Checkpoint))
+        # The wrappers are hidden if another library has since put a forward of its own round them.
+        latest = next((wrapper for wrapper in wrappers_of(module) if isinstance(wrapper, _Checkpoint)), self)
         if self is not latest or not (module.training and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
         parameters, buffers = list(module.parameters()), list(module.buffers())

@@ -1,7 +1,7 @@
 """List the ops of a forward pass, with their dtypes and what each loses against float32."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from mini_lib.precision.dtypes import HALF_DTYPES
-from mini_lib.precision.patching import patched
 from mini_lib.tree import map_tensors, tensors_in
+from mini_lib.wrapping import check_module, wrap_forward
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,14 @@ def trace_ops(module: nn.Module, /, *args: Any, **kwargs: Any) -> list[TracedOp]
     >>> [(op.module, op.name, op.outputs, op.error > 0) for op in ops]
     [('0', 'linear', (torch.bfloat16,), True), ('1', 'relu', (torch.bfloat16,), False)]
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be an instance of torch.nn.Module, not {type(module).__name__}")
+    check_module(module)
     tensors = [*tensors_in((args, kwargs)), *module.parameters()]
     tracer = _Tracer(sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda and _real(tensor)}))
     with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(tracer.gpus):
         # A cast made without gradients must not stay in autocast's cache for a training step to find.
         stack.callback(torch.clear_autocast_cache)
         for name, layer in module.named_modules():
-            stack.enter_context(patched(layer, "forward", partial(tracer.inside, name, layer.forward)))
+            stack.callback(wrap_forward(layer, partial(tracer.inside, name)).remove)
         args, kwargs, buffers = map_tensors(torch.clone, (args, kwargs, dict(module.named_buffers())))
         torch.func.functional_call(module, buffers, args, kwargs)
     return tracer.ops
@@ -60,13 +59,14 @@ class _Tracer(TorchFunctionMode):
         self.path: list[str] = []
         self.ops: list[TracedOp] = []
 
-    def inside(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            if not self.path:
-                stack.enter_context(self)
+    def inside(self, name: str, _: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Wraps the forward of each module. The outermost one turns the tracing on."""
+        with nullcontext() if self.path else self:
             self.path.append(name)
-            stack.callback(self.path.pop)
-            return forward(*args, **kwargs)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self.path.pop()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -106,7 +106,8 @@ def _uncast(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _numbers_in(tree: Any) -> Tensor:
-    return torch.cat([each.cpu().double().flatten() for each in tensors_in(tree) if each.is_floating_point()])
+    floats = [tensor for tensor in tensors_in(tree) if tensor.is_floating_point()]
+    return torch.cat([tensor.cpu().double().to_dense().flatten() for tensor in floats])
 
 
 def _dtypes(tensors: list[Tensor]) -> tuple[torch.dtype, ...]:

@@ -53,3 +53,11 @@ def test_batchnorm_stays_in_float32_unrounded(dtype, simulated):
 def test_a_bad_dtype_is_refused():
     with pytest.raises(ValueError, match="dtype must be"):
         cast_except_batchnorm(network(), torch.int8)
+
+
+@pytest.mark.parametrize(
+    "call", [replica_buffers, lambda module: cast_except_batchnorm(module, torch.float16)]
+)
+def test_a_class_in_place_of_a_module_is_refused(call):
+    with pytest.raises(TypeError, match="module must be an instance"):
+        call(nn.BatchNorm1d)

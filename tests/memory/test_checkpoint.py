@@ -352,3 +352,14 @@ def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match="module must be"):
         enable_checkpointing([model])
     assert wrappers_of(model) == []
+
+
+def test_it_still_replays_under_another_librarys_wrapper():
+    layer, calls, x = nn.Sequential(nn.Tanh()), [], torch.randn(3, requires_grad=True)
+    layer[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    enable_checkpointing(layer)
+    ours = layer.forward
+    layer.forward = lambda x: ours(x)
+    layer(x).sum().backward()
+    assert len(calls) == 2
+    torch.testing.assert_close(x.grad, 1 - x.tanh().square())

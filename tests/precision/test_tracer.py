@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from mini_lib.memory import enable_checkpointing
 from mini_lib.precision import enable_autocast, enable_float32, trace_ops
-from mini_lib.precision.patching import patched
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -68,6 +68,7 @@ def test_tracing_leaves_nothing_behind():
         (lambda x: x[1:].as_strided((2,), (3,), 5), 0),
         (lambda x: x.max(dim=0), 0),
         (lambda x: x[:0] * 2, 0),
+        (lambda x: x.to_sparse() * 2, 0),
         (lambda x: x.argmax(), None),
         (torch.empty_like, None),
         (lambda x: (x + 20).exp(), math.inf),
@@ -111,26 +112,19 @@ def test_tensors_without_values_have_no_error():
     assert (op.outputs, op.error) == ((FP16,), None)
 
 
-def test_a_forward_that_raises_is_unpatched():
-    model = nn.Sequential(nn.Linear(2, 2))
-    with pytest.raises(RuntimeError, match="shapes"):
-        trace_ops(model, torch.ones(1, 3))
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_a_forward_that_raises_is_unwrapped(error):
+    def fail(x):
+        raise error
+
+    model = nn.Sequential(Apply(fail))
+    with pytest.raises(error):
+        trace_ops(model, torch.ones(1))
     assert "forward" not in vars(model[0]) and not torch.overrides.has_torch_function((torch.ones(1),))
 
 
-class Owner:
-    inherited = 1
-
-    def __init__(self):
-        self.own = self.hidden = 1
-
-    computed = property(lambda self: self.hidden, lambda self, value: setattr(self, "hidden", value))
-
-
-@pytest.mark.parametrize("name", ["own", "inherited", "computed"])
-def test_a_patch_is_undone_after_an_interrupt(name):
-    owner = Owner()
-    with pytest.raises(KeyboardInterrupt), patched(owner, name, 2):
-        assert getattr(owner, name) == 2
-        raise KeyboardInterrupt
-    assert vars(owner) == vars(Owner())
+def test_a_checkpointed_module_is_traced_like_a_plain_one():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.GELU()), torch.randn(2, 4)
+    enable_checkpointing(model)
+    enable_checkpointing(model[0])
+    assert [(op.module, op.name) for op in trace_ops(model, x)] == [("0", "linear"), ("1", "gelu")]
