@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mini_lib.checks import check_choice
 from mini_lib.tree import tensors_in
+from mini_lib.wrapping import check_module
 
 KINDS = ("parameters", "gradients", "optimizer state", "stashed weights", "activations")
 Holdings = Mapping[str, Iterable[Tensor | None]]
@@ -37,7 +39,7 @@ class MemoryLog:
 
     def peak_of(self, kind: str) -> int:
         """The most bytes that `kind` held at once. Different kinds peak at different times."""
-        _check_kind(kind)
+        check_choice("kind of memory", kind, KINDS)
         return max(self.by_kind[kind], default=0)
 
     def __repr__(self) -> str:
@@ -51,7 +53,9 @@ class _Block:
     device: torch.device
     kind: str | None = None  # None until the holdings name it; it counts as activations if they never do
     size: int = 0
-    borrowed: bool = False
+    # An input made elsewhere may be a slice of a whole data set. It counts for its own bytes alone, and only
+    # for as long as the holdings name it.
+    is_input: bool = False
     watcher: weakref.ref | None = None
 
 
@@ -83,8 +87,7 @@ class MemoryMeter(TorchDispatchMode):
     @classmethod
     def of(cls, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Self:
         """A meter for a plain training loop. The model's buffers count with its parameters."""
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be an instance of torch.nn.Module, not {type(model).__name__}")
+        check_module(model, "model")
         return cls(
             lambda: {
                 "parameters": [*model.parameters(), *model.buffers()],
@@ -128,7 +131,7 @@ class MemoryMeter(TorchDispatchMode):
                 or all(storage is not given.untyped_storage() for given in _dense(tensors_in((args, kwargs))))
             ):
                 block = self._follow(tensor)
-            if block is not None and not block.borrowed:
+            if block is not None and not block.is_input:
                 self._resize(block, storage.nbytes(), perf_counter())
         # Gradients may be gone again by the exit, so look at them when their backward pass ends.
         if (backward_pass := torch._C._current_graph_task_id()) > self._backward_pass:
@@ -138,48 +141,52 @@ class MemoryMeter(TorchDispatchMode):
 
     def _take_stock(self, now: float) -> None:
         """Bring the records in line with the holdings."""
-        holdings = self._holdings()
-        for kind in holdings:
-            _check_kind(kind)
-        named: dict[int, tuple[str, list[Tensor]]] = {}
-        for kind in KINDS:  # the first kind wins, so a stash that is the live weights costs nothing
-            for tensor in _dense(holdings.get(kind, ())):
-                named.setdefault(id(tensor.untyped_storage()), (kind, []))[1].append(tensor)
-
+        named = _by_storage(self._holdings())
         for key, block in self._blocks.copy().items():
-            if block.borrowed and key not in named:
-                self._resize(self._blocks.pop(key, block), 0, now)
-                block.watcher = None
+            if block.is_input and key not in named:
+                self._forget(key, now)
         for key, (kind, tensors) in named.items():
             known = self._blocks.get(key)
-            if known is not None and known.kind not in (None, kind):  # put to a new use from now on
-                self._resize(known, 0, now)
-                known.watcher = None
-            block = known if known is not None and known.watcher else self._follow(tensors[0])
-            # An input made elsewhere may be a slice of a whole data set. It counts for its own bytes alone,
-            # and only for as long as it is named.
-            block.kind, block.borrowed = kind, kind == "activations" and (known is None or known.borrowed)
-            size = tensors[0].untyped_storage().nbytes()
-            if block.borrowed:
+            if known is None:  # made elsewhere, and held since the entry at least
+                block = self._follow(tensors[0])
+                block.is_input = kind == "activations"
+            elif known.kind in (None, kind):
+                block = known
+            else:  # put to a new use from now on
+                self._forget(key, now)
+                block = self._follow(tensors[0])
+            block.kind, size = kind, tensors[0].untyped_storage().nbytes()
+            if block.is_input:
                 size = min(size, sum({(x.storage_offset(), x.shape): x.nbytes for x in tensors}.values()))
             self._resize(block, size, self._entered_at if known is None else now)
         self._changes.append((now, _Block(torch.device("cpu")), 0))  # a sample even if nothing has changed
 
     def _follow(self, tensor: Tensor) -> _Block:
-        key, block = id(tensor.untyped_storage()), _Block(tensor.device)
-
-        def died(_: weakref.ref) -> None:
-            self._resize(self._blocks.pop(key, block), 0, perf_counter())
-            block.watcher = None
-
-        block.watcher = weakref.ref(tensor.untyped_storage(), died)
-        self._blocks[key] = block
+        key = id(storage := tensor.untyped_storage())
+        watcher = weakref.ref(storage, lambda _: self._forget(key, perf_counter()))
+        block = self._blocks[key] = _Block(tensor.device, watcher=watcher)
         return block
+
+    def _forget(self, key: int, time: float) -> None:
+        if block := self._blocks.pop(key, None):
+            block.watcher = None
+            self._resize(block, 0, time)
 
     def _resize(self, block: _Block, size: int, time: float) -> None:
         if size != block.size:
             self._changes.append((time, block, size - block.size))
             block.size = size
+
+
+def _by_storage(holdings: Holdings) -> dict[int, tuple[str, list[Tensor]]]:
+    """The kind of each storage, by its id, and the tensors that look into it."""
+    for kind in holdings:
+        check_choice("kind of memory", kind, KINDS)
+    named: dict[int, tuple[str, list[Tensor]]] = {}
+    for kind in KINDS:  # the first kind wins, so a stash that is the live weights costs nothing
+        for tensor in _dense(holdings.get(kind, ())):
+            named.setdefault(id(tensor.untyped_storage()), (kind, []))[1].append(tensor)
+    return named
 
 
 def _dense(tensors: Iterable[Tensor | None]) -> Iterator[Tensor]:
@@ -191,8 +198,3 @@ def _dense(tensors: Iterable[Tensor | None]) -> Iterator[Tensor]:
             yield from (tensor._indices(), tensor._values())
         elif tensor.layout == torch.strided:
             yield tensor
-
-
-def _check_kind(kind: str) -> None:
-    if kind not in KINDS:
-        raise ValueError(f"{kind!r} is not a kind of memory; use one of {', '.join(map(repr, KINDS))}")

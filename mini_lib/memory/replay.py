@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mini_lib.tree import flatten, unflatten
 
+# A layer, with its attributes, its parameters and its buffers.
 _Layer = tuple[nn.Module, dict[str, Any], dict[str, Any], dict[str, Any]]
 
 
@@ -56,16 +57,15 @@ class KeptInputs:
     def __init__(self, inputs: Any, offload: bool) -> None:
         tensors, self._skeleton = flatten(inputs)
         # Attention takes another path if its query *is* its key, so a tensor given twice stays one tensor.
-        self._originals = list({id(tensor): tensor for tensor in tensors}.values())
-        self._order = [list(map(id, self._originals)).index(id(tensor)) for tensor in tensors]
-        self.devices = [tensor.device for tensor in self._originals]
-        self._needs_grad = [tensor.requires_grad for tensor in self._originals]
+        places = {tensor: place for place, tensor in enumerate(dict.fromkeys(tensors))}
+        self._originals, self._order = list(places), [places[tensor] for tensor in tensors]
+        self.devices = [x.device for x in places]
+        self._needs_grad = [x.requires_grad for x in places]
         # The version counts writes in place. None marks a tensor whose copy is kept in any case.
-        self._versions = [None if offload or x.is_inference() else x._version for x in self._originals]
-        self._copied = [True] * len(self._originals)
-        host = torch.device("cpu")
-        self._copies = [_copy(x.detach(), host if offload else x.device) for x in self._originals]
-        self._receipt = _save(self._copies)
+        self._versions = [None if offload or x.is_inference() else x._version for x in places]
+        self._copies = [_copy(x.detach(), torch.device("cpu") if offload else x.device) for x in places]
+        # A forward that calls autograd itself is replayed before it ends, and so before `settle`.
+        self._copied, self._receipt = [True] * len(places), _save(self._copies)
 
     def settle(self, watch: Sequence[Tensor]) -> None:
         """After the forward, drop the copy of each input that it left alone.
@@ -88,6 +88,7 @@ class KeptInputs:
 
 
 def _save(tensors: list[Tensor]) -> Any:
+    """A receipt: an empty tensor whose `grad_fn` holds `tensors`."""
     return _Save.apply(torch.empty(0, requires_grad=True), *(tensor.detach() for tensor in tensors))
 
 

@@ -135,6 +135,23 @@ def test_the_peak_agrees_with_the_profiler_and_metering_changes_no_gradient(kind
     torch.testing.assert_close(*results)
 
 
+def test_what_it_misses_of_a_convolution_is_the_scratch_inside_the_op():
+    weight, x = torch.randn(32, 32, 3, 3), torch.randn(16, 32, 14, 14)
+
+    def convolve(x):
+        return torch.conv2d(x, weight, padding=1)
+
+    def three():
+        first = convolve(x)
+        second = convolve(first)
+        convolve(second)
+
+    with MemoryMeter(dict) as meter:
+        three()
+    scratch = reference_peak(lambda: convolve(x)) - x.nbytes
+    assert meter.log().peak == 3 * x.nbytes == reference_peak(three) - scratch
+
+
 def test_the_reference_is_a_peak_and_prints_nothing():
     code = (
         "import torch; from mini_lib.memory import reference_peak\n"
@@ -152,9 +169,9 @@ def test_an_exception_switches_the_meter_off():
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(ValueError, match="'weights' is not a kind of memory"):
+    with pytest.raises(ValueError, match="Unknown kind of memory 'weights'"):
         MemoryMeter(lambda: {"weights": []}).__enter__()
-    with pytest.raises(ValueError, match="use one of 'parameters'"):
+    with pytest.raises(ValueError, match="Use one of 'parameters'"):
         MemoryMeter(dict).log().peak_of("weights")
     with pytest.raises(TypeError, match=r"MemoryMeter\.of"):
         MemoryMeter(nn.Linear(1, 1))
