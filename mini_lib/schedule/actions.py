@@ -12,7 +12,10 @@ class Kind(StrEnum):
 
 
 class Action(NamedTuple):
-    """One thing for a worker to do. As text it reads F0, B0 or W0."""
+    """One thing for a worker to do. As text it reads F0, B0 or W0.
+
+    A step is for all of a worker's stages. It carries the worker's number and the batch's last micro-batch.
+    """
 
     kind: Kind
     microbatch: int

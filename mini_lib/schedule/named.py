@@ -110,10 +110,8 @@ def make_schedule(
         rows = tuple(map(tuple, SCHEDULES[name](stages, microbatches or 1)))
         return Schedule(stages, microbatches or 1, rows, name == "async", max_delay)
     own = schedule if isinstance(schedule, Schedule) else read_schedule(schedule)
-    for argument, asked, found in [
-        ("stages", stages, own.stages),
-        ("microbatches", microbatches, own.microbatches),
-    ]:
+    for argument, asked in {"stages": stages, "microbatches": microbatches}.items():
+        found = getattr(own, argument)
         if asked not in (None, found):
             raise ValueError(
                 f"schedule is written for {argument}={found}, but {argument}={asked}. Make them agree."

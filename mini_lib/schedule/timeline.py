@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, SupportsFloat
 
 from mini_lib.checks import check_count
 from mini_lib.schedule.actions import Action, Event, Kind
 from mini_lib.schedule.rows import Schedule
+
+Table = dict[str, list[float]]  # each field of `Costs`, for each stage
 
 
 class DeadlockError(ValueError):
@@ -26,14 +28,14 @@ class Costs:
     transfer: float | Sequence[float] = 0.0  # across the cut after the stage, in either direction
     weight_share: float | Sequence[float] = 0.5  # the part of the backward that a schedule can defer
 
-    def per_stage(self, stages: int) -> dict[str, list[float]]:
+    def per_stage(self, stages: int) -> Table:
         table = {}
         for name, cost in vars(self).items():
-            table[name] = list(cost) if isinstance(cost, Sequence) else [cost] * stages
             limit = 1 if name == "weight_share" else math.inf
-            if len(table[name]) != stages or not all(
-                math.isfinite(c) and 0 <= c <= limit for c in table[name]
-            ):
+            plain = cost.tolist() if hasattr(cost, "tolist") else cost  # an array or a tensor
+            table[name] = row = list(plain) if isinstance(plain, Sequence) else [plain] * stages
+            finite = all(isinstance(number, SupportsFloat) and math.isfinite(number) for number in row)
+            if len(row) != stages or not finite or min(row) < 0 or max(row) > limit:
                 raise ValueError(
                     f"costs.{name} must be one number from 0 to {limit}, or {stages}; got {cost!r}."
                 )
@@ -80,6 +82,8 @@ def simulate(schedule: Schedule, batches: int = 1, costs: Costs | None = None) -
     >>> timeline.duration, timeline.bubble, timeline.held
     (24.0, 0.375, [4, 3, 2, 1])
     """
+    if not isinstance(schedule, Schedule):
+        raise TypeError(f"schedule must come from make_schedule; got a {type(schedule).__name__}.")
     check_count("batches", batches)
     table = (costs or Costs()).per_stage(schedule.stages)
     todo = [_all_actions(schedule, worker, batches) for worker in range(schedule.workers)]
@@ -102,7 +106,7 @@ def simulate(schedule: Schedule, batches: int = 1, costs: Costs | None = None) -
 
 
 def _ready_at(
-    action: Action, worker: int, schedule: Schedule, table: dict[str, list[float]], done: dict[Any, Event]
+    action: Action, worker: int, schedule: Schedule, table: Table, done: dict[Any, Event]
 ) -> float | None:
     """When all that `action` needs has arrived, or None if some of it has not run yet."""
     ready = 0.0
@@ -116,9 +120,8 @@ def _ready_at(
 
 def _all_actions(schedule: Schedule, worker: int, batches: int) -> deque[Action]:
     row = schedule.unroll(worker)
-    return deque(
-        [action for _ in range(batches) for action in row.add_batch(schedule.microbatches)] + row.flush()
-    )
+    actions = [action for _ in range(batches) for action in row.add_batch(schedule.microbatches)]
+    return deque(actions + row.flush())
 
 
 def _needs(action: Action, schedule: Schedule) -> list[Action]:
@@ -134,7 +137,7 @@ def _needs(action: Action, schedule: Schedule) -> list[Action]:
     return []
 
 
-def _duration(action: Action, schedule: Schedule, table: dict[str, list[float]]) -> float:
+def _duration(action: Action, schedule: Schedule, table: Table) -> float:
     if action.kind == Kind.FORWARD:
         return table["forward"][action.stage]
     if action.kind == Kind.STEP:  # a worker steps all its stages at once

@@ -12,7 +12,7 @@ from mini_lib.schedule.timeline import simulate
 MAX_ACTIONS = 100_000
 KINDS = {"f": Kind.FORWARD, "b": Kind.BACKWARD, "w": Kind.WEIGHT}
 WORD = re.compile(r"([fbw])([0-9]{1,6})(?:@([0-9]{1,6}))?", re.IGNORECASE)
-LABEL = re.compile(r"^\s*(?:stage|worker)\s*([0-9]+)\s*:", re.IGNORECASE)
+LABEL = re.compile(r"^[\s\ufeff]*(?:stage|worker)\s*([0-9]+)\s*:", re.IGNORECASE)
 FORMAT = (
     "Give each worker a line of actions such as F0 F1 B0 B1: F is a forward, B a backward, W a deferred "
     "weight gradient, and F0@2 runs on stage 2."

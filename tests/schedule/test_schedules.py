@@ -2,6 +2,7 @@ import itertools
 import random
 
 import pytest
+import torch
 
 from mini_lib.schedule import SCHEDULES, Action, Costs, DeadlockError, Kind, make_schedule, simulate
 
@@ -65,6 +66,24 @@ def test_costs_by_stage_and_transfers_add_up():
         simulate(make_schedule("gpipe", 3), costs=costs)
 
 
+def test_costs_may_be_tensors_or_arrays():
+    costs = Costs(
+        forward=torch.tensor([1.0, 2.0]), backward=torch.tensor([3, 4]).numpy(), step=torch.tensor(5)
+    )
+    assert simulate(make_schedule("gpipe", 2), costs=costs).duration == 1 + 2 + 4 + 3 + 5
+
+
+@pytest.mark.parametrize("cost", [None, "12", [1, None], [[1], [2]], -1, float("nan"), float("inf")])
+def test_a_cost_that_is_no_time_is_named(cost):
+    with pytest.raises(ValueError, match=r"costs\.step"):
+        simulate(make_schedule("gpipe", 2), costs=Costs(step=cost))
+
+
+def test_a_name_is_not_simulated():
+    with pytest.raises(TypeError, match="make_schedule"):
+        simulate("gpipe")
+
+
 @pytest.mark.parametrize("name", [name for name in SCHEDULES if name != "async"])
 def test_every_schedule_passes_the_checks_on_typed_ones(name):
     for stages, microbatches in itertools.product(range(1, 10), range(1, 10)):
@@ -78,6 +97,7 @@ def test_every_schedule_passes_the_checks_on_typed_ones(name):
         "F0 F1 B0 B1\nF0 B0 F1 B1",
         "f0,f1, b0 ,B1,\r\n\r\n\tf0\tb0\tF1\tb1\n\n",
         "\ufeffF0; F1; B0; B1  # first\nStage 1: F0 B0 F1 B1",
+        "\ufeffstage 0: F0 F1 B0 B1\nstage 1: F0 B0 F1 B1",
         ["F0 F1 B0 B1", ["F0", "B0", Action(Kind.FORWARD, 1), Action("backward", 1)]],
         " 1F1B ",
     ],
