@@ -1,11 +1,14 @@
 """How quickly each widget answers, from the control's change to the encoded picture."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
+from matplotlib.figure import Figure
 
 from benchmarks.harness import Row
 from mini_lib.course.batchnorm import Experiment
@@ -29,37 +32,42 @@ from mini_lib.viz import (
 from mini_lib.viz.widget import RunWidget, Widget
 
 MOVES = 10
+STARTS = 5
 
 
-def widgets(device: str) -> Iterator[tuple[str, Widget]]:
-    """As the chapters make them."""
-    yield "00 race", tour.race_widget()
-    yield "01 cuts", partitions.cuts_widget(device)
-    yield "02 schedules", schedules.schedule_widget()
-    largest = schedules.schedule_widget()
-    largest.controls["workers"].value = largest.controls["microbatches"].value = 16
-    yield "02 schedules, 16 workers x 16 micro-batches", largest
-    yield "02 typed", schedules.typed_widget()
-    yield "03 processes", communication.processes_widget()
-    yield "04 memory", recomputation.memory_widget(device)
-    yield "04 frontier", recomputation.frontier_widget(device)
-    yield "04 stages", recomputation.stages_widget(device)
+def widgets(device: str) -> Iterator[tuple[str, Callable[[], Widget]]]:
+    """How to make each, as the chapters do."""
+    yield "00 race", tour.race_widget
+    yield "01 cuts", partial(partitions.cuts_widget, device)
+    yield "02 schedules", schedules.schedule_widget
+    yield "02 schedules, 16 workers x 16 micro-batches", largest_schedule
+    yield "02 typed", schedules.typed_widget
+    yield "03 processes", communication.processes_widget
+    yield "04 memory", partial(recomputation.memory_widget, device)
+    yield "04 frontier", partial(recomputation.frontier_widget, device)
+    yield "04 stages", partial(recomputation.stages_widget, device)
     experiment = Experiment(device)
-    yield "05 statistics", batchnorm.statistics_widget(experiment)
-    yield "05 training", batchnorm.training_widget(experiment)
-    yield "06 edge", staleness.edge_widget()
-    yield "06 versions", staleness.versions_widget()
-    yield "06 gap", staleness.gap_widget()
-    yield "07 remedies", gap_aware.remedies_widget()
-    yield "08 policy", precision.policy_widget()
-    yield "08 loss scale", precision.scaling_widget(study_gradients(device))
-    yield "09 layouts", scaling.layout_widget()
+    yield "05 statistics", partial(batchnorm.statistics_widget, experiment)
+    yield "05 training", partial(batchnorm.training_widget, experiment)
+    yield "06 edge", staleness.edge_widget
+    yield "06 versions", staleness.versions_widget
+    yield "06 gap", staleness.gap_widget
+    yield "07 remedies", gap_aware.remedies_widget
+    yield "08 policy", precision.policy_widget
+    yield "08 loss scale", partial(precision.scaling_widget, study_gradients(device))
+    yield "09 layouts", scaling.layout_widget
     job = prepare(python_help_text(), "distilbert/distilgpt2", device)
     profile = profile_model(
         job.model, job.batches(1)[0], next_token_loss, job.optimizer, microbatches=[1, 2, 4]
     )
-    yield "10 plan", own_model.plan_widget(profile)
-    yield "10 fine-tune", own_model.tuning_widget(job, profile)
+    yield "10 plan", partial(own_model.plan_widget, profile)
+    yield "10 fine-tune", partial(own_model.tuning_widget, job, profile)
+
+
+def largest_schedule() -> Widget:
+    widget = schedules.schedule_widget()
+    widget.controls["workers"].value = widget.controls["microbatches"].value = 16
+    return widget
 
 
 def neighbour(field: Any) -> Any:
@@ -70,8 +78,7 @@ def neighbour(field: Any) -> Any:
         values = [value for _, value in field.options]
         return values[values.index(field.value) - 1] if field.index else values[min(1, len(values) - 1)]
     if hasattr(field, "max"):
-        step = field.value * 0.1 if hasattr(field, "base") else field.step
-        return field.value + step if field.value + step <= field.max else field.value - step
+        return field.value + (field.step if field.value + field.step <= field.max else -field.step)
     return field.value + " " if isinstance(field.value, str) else None
 
 
@@ -88,29 +95,50 @@ def redraws(widget: Widget) -> list[float]:
     return times
 
 
-def default_run(widget: RunWidget) -> tuple[float, float]:
-    """Seconds until the picture first changes, and until the run ends."""
-    changes = []
-    widget.picture.observe(lambda _: changes.append(perf_counter()), "value")
+def has_points(figure: Figure) -> bool:
+    """Whether any data is drawn. Frames, labels and reference lines do not count."""
+    for axes in figure.axes:
+        data: list[Any] = [line.get_xydata() for line in axes.lines if line.get_transform() is axes.transData]
+        data += [path.vertices for collection in axes.collections for path in collection.get_paths()]
+        data += [image.get_array() for image in axes.images]
+        if any(np.ma.masked_invalid(values).count() for values in data):
+            return True
+    return False
+
+
+def default_run(widget: RunWidget, to_the_end: bool) -> tuple[float, float]:
+    """Seconds until the first new picture that has points, and until the run ends or is stopped there."""
+    shown = []
+
+    def note(_change: object) -> None:
+        if widget.figure and has_points(widget.figure):
+            shown.append(perf_counter())
+            if not to_the_end:
+                widget.stop()
+
+    widget.picture.observe(note, "value")
     began = perf_counter()
     widget.run()
     if widget.error:
         raise widget.error
-    return changes[0] - began, perf_counter() - began
+    return shown[0] - began, perf_counter() - began
 
 
 def run(device: torch.device) -> list[Row]:
     torch.set_num_threads(os.cpu_count() or 1)  # a notebook is not held to one
-    torch.optim.SGD(
-        [torch.zeros(1)]
-    )  # the first optimizer imports for a second, which a chapter's cells have paid
+    # The first optimizer imports for a second, which a chapter's cells have paid.
+    torch.optim.SGD([torch.zeros(1)])
     rows = []
-    for name, widget in widgets(str(device)):
+    for name, make in widgets(str(device)):
+        widget = make()
         if isinstance(widget, RunWidget):
-            first, whole = default_run(widget)
+            first, whole = default_run(widget, to_the_end=True)
+            firsts = [first] + [
+                default_run(cast(RunWidget, make()), to_the_end=False)[0] for _ in range(STARTS - 1)
+            ]
             rows += [
-                Row(f"{name}: first points", [first], "s", 0.5),
-                Row(f"{name}: whole run", [whole], "s", 10),
+                Row(f"{name}: first points", firsts, "s", at_most=0.5),
+                Row(f"{name}: whole run", [whole], "s", at_most=10),
             ]
         else:
             rows.append(Row(f"{name}: redraw", redraws(widget), "ms", at_most=150))

@@ -1,4 +1,4 @@
-"""Predict a timeline from costs measured in one process, and measure it on two."""
+"""Measure a pipeline in one process, predict from that what two would do, and measure those."""
 
 import contextlib
 import statistics
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from mini_lib.course.data import batches, fashion_mnist
 from mini_lib.course.models import residual_mlp
 from mini_lib.pipeline import Pipeline
-from mini_lib.schedule import Costs, Event, Kind, Timeline, simulate
+from mini_lib.schedule import Costs, Event, Kind, Timeline, make_schedule, simulate
 
 WORKERS = 2
 LAYERS = 8
@@ -28,12 +28,18 @@ class Comparison:
         self.stages = [first_layers, LAYERS - first_layers]
         self.batches = list(batches(*fashion_mnist()[0], ROWS * microbatches, BATCHES))
 
-    def predict(self) -> Timeline:
-        """Simulated, from what the actions take in this process. Crossing the cut counts as free."""
+    def baseline(self, repeats: int) -> Generator[Timeline, None, None]:
+        """The timelines of the same work in this process, where the stages take turns."""
         pipe = self._pipeline("local")
-        with _threads(max(1, torch.get_num_threads() // WORKERS)):  # as many as a worker gets
-            events = pipe.fit(self.batches, progress=False).events
-        return simulate(pipe.schedule, BATCHES, costs_of(events))
+        for _ in range(repeats):
+            with _threads(max(1, torch.get_num_threads() // WORKERS)):  # as many as a worker gets
+                events = pipe.fit(self.batches, progress=False).events
+            yield from_zero(events)
+
+    def predict(self, baseline: Timeline) -> Timeline:
+        """Two processes, simulated from what the actions took in one. Crossing the cut counts as free."""
+        schedule = make_schedule(self.schedule, WORKERS, self.microbatches)
+        return simulate(schedule, BATCHES, costs_of(baseline.events))
 
     def measure(self, backend: str, repeats: int) -> Generator[Timeline, None, None]:
         """The timelines of real processes, which start once and end with the generator."""
@@ -69,6 +75,11 @@ def costs_of(events: Sequence[Event]) -> Costs:
         step=[typical(Kind.STEP, stage) for stage in stages],
         weight_share=[typical(Kind.WEIGHT, stage) / (backward[stage] or 1) for stage in stages],
     )
+
+
+def median_run(runs: Sequence[Timeline]) -> Timeline:
+    """The run of median length. Of an even number it takes the shorter, since the first run is a cold one."""
+    return sorted(runs, key=lambda run: run.duration)[(len(runs) - 1) // 2]
 
 
 def from_zero(events: Sequence[Event]) -> Timeline:

@@ -1,13 +1,16 @@
 """The experiments on recomputation: what a training step holds, and what holding less costs."""
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from mini_lib.checks import check_choice, check_count
 from mini_lib.course.data import Examples, fashion_mnist
@@ -29,10 +32,12 @@ class Workload:
     batch: Examples
     loss_fn: Callable[[Tensor, Tensor], Tensor]
 
+    def loss(self) -> Tensor:
+        return self.loss_fn(self.model(self.batch.inputs), self.batch.targets)
+
     def backward(self) -> None:
         """One forward and one backward pass."""
-        inputs, targets = self.batch
-        self.loss_fn(self.model(inputs), targets).backward()
+        self.loss().backward()
 
 
 def workload(
@@ -95,37 +100,77 @@ def measure_memory(work: Workload, optimizer: torch.optim.Optimizer | None = Non
     return meter.log()
 
 
+def watch_memory(work: Workload, optimizer: torch.optim.Optimizer) -> Iterator[MemoryLog]:
+    """`measure_memory`, with a look at the log once the forward pass is done."""
+    meter, clock = MemoryMeter.of(work.model, optimizer), _PausingClock()
+    with meter:
+        loss = work.loss()
+    with clock.paused():
+        yield meter.log()
+    with meter:
+        loss.backward()
+        del loss
+        optimizer.step()
+        work.model.zero_grad()
+    yield clock.without_pauses(meter.log())
+
+
+def make_state(optimizer: torch.optim.Optimizer) -> None:
+    """An optimizer makes its state in its first step, so take one, on gradients of zero."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def count_flops(work: Workload) -> int:
     """The floating-point operations in the matrix products and convolutions of a forward and a backward."""
-    with FlopCounterMode(display=False) as counter:
+    with _FlopCounter() as counter:
         work.backward()
     work.model.zero_grad()
-    return counter.get_total_flops()
+    return counter.flops
+
+
+class _FlopCounter(TorchDispatchMode):
+    """The total of torch's `FlopCounterMode`, without its slow account of each module."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if formula := flop_registry.get(func.overloadpacket):
+            self.flops += formula(*args, **(kwargs or {}), out_val=result)
+        return result
 
 
 class Cost(NamedTuple):
     """What one plan needs for a forward and a backward pass."""
 
     activations: int  # bytes at the peak
-    flops: int
-    seconds: list[float]  # one for each round so far
+    flops: int | None = None  # until they are counted
+    seconds: tuple[float, ...] = ()  # one for each round so far
 
 
 def measure_costs(work: Workload, plans: Sequence[Plan], rounds: int = 5) -> Iterator[dict[Plan, Cost]]:
-    """Time the plans in turn, so that a busy machine slows them alike. Yields all so far after each run."""
+    """Count each plan's bytes and arithmetic, then time the plans. Yields all so far after each pass."""
     costs: dict[Plan, Cost] = {}
-    for plan in [*plans] * rounds:
-        planned = plan.apply(work)
-        if plan not in costs:  # this also warms up
-            costs[plan] = Cost(measure_memory(planned).peak_of("activations"), count_flops(planned), [])
-        start = _clock(work)
-        planned.backward()
-        costs[plan].seconds.append(_clock(work) - start)
+    planned = {}
+    for plan in plans:
+        planned[plan] = plan.apply(work)
+        costs[plan] = Cost(measure_memory(planned[plan]).peak_of("activations"))
+        yield dict(costs)
+        costs[plan] = costs[plan]._replace(flops=count_flops(planned[plan]))
+        yield dict(costs)
+    for plan in [*plans] * rounds:  # in turn, so that a busy machine slows them alike
+        start = _now(work)
+        planned[plan].backward()
+        costs[plan] = costs[plan]._replace(seconds=(*costs[plan].seconds, _now(work) - start))
         work.model.zero_grad()
-        yield costs
+        yield dict(costs)
 
 
-def _clock(work: Workload) -> float:
+def _now(work: Workload) -> float:
     if work.batch.inputs.is_cuda:
         torch.cuda.synchronize(work.batch.inputs.device)
     return time.perf_counter()
@@ -135,8 +180,29 @@ def measure_pipeline(
     schedule: str, microbatches: int, recompute: bool, *, updates: int = 1, device: torch.device | str = "cpu"
 ) -> list[MemoryLog]:
     """Each stage's memory while an 8-block transformer trains on micro-batches of two rows."""
+    pipe, batch = staged_workload(schedule, microbatches, recompute, device)
+    memory = pipe.fit([batch] * updates, memory=True, progress=False).memory
+    return [memory[stage] for stage in range(len(STAGES))]
+
+
+def watch_pipeline(
+    schedule: str, microbatches: int, recompute: bool, *, updates: int = 1, device: torch.device | str = "cpu"
+) -> Generator[list[MemoryLog], None, None]:
+    """`measure_pipeline` after each update. First comes one on a single row, which makes the optimizer's state."""
+    pipe, batch = staged_workload(schedule, microbatches, recompute, device)
+    batches, clock = [(batch.inputs[:1], batch.targets[:1])] + [batch] * updates, _PausingClock()
+    with contextlib.closing(pipe.iter_fit(batches, memory=True)) as traces:
+        for trace in traces:
+            with clock.paused():
+                yield [clock.without_pauses(trace.memory[stage]) for stage in range(len(STAGES))]
+
+
+def staged_workload(
+    schedule: str, microbatches: int, recompute: bool, device: torch.device | str
+) -> tuple[Pipeline, Examples]:
+    """A pipeline of four stages, and a batch with two rows for each micro-batch."""
     work = workload(rows=2 * microbatches, blocks=sum(STAGES) - 2, device=device)
-    with Pipeline(
+    pipe = Pipeline(
         work.model,
         STAGES,
         work.loss_fn,
@@ -144,6 +210,23 @@ def measure_pipeline(
         schedule=schedule,
         microbatches=microbatches,
         recompute=recompute,
-    ) as pipe:
-        memory = pipe.fit([work.batch] * updates, memory=True, progress=False).memory
-    return [memory[stage] for stage in range(len(STAGES))]
+    )
+    return pipe, work.batch
+
+
+class _PausingClock:
+    """Takes the time that a measurement spent waiting for its picture out of the log."""
+
+    def __init__(self) -> None:
+        self._pauses: list[tuple[float, float]] = []
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._pauses.append((start, time.perf_counter()))
+
+    def without_pauses(self, log: MemoryLog) -> MemoryLog:
+        times = np.array(log.times)
+        waited = sum(np.clip(times, start, end) - start for start, end in self._pauses)
+        return dataclasses.replace(log, times=(times - waited).tolist())

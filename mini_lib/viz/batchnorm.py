@@ -1,6 +1,7 @@
 """Figures and widgets for the chapter on BatchNorm."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from mini_lib.course.batchnorm import (
 from mini_lib.course.models import ACTIVATIONS
 from mini_lib.viz.controls import choice, option_slider, slider
 from mini_lib.viz.style import INDIGO, INK, PALE, WINE, new_figure
-from mini_lib.viz.widget import RunWidget, Widget
+from mini_lib.viz.widget import Drawing, RunWidget, Widget
 
 # The two colours are close in lightness, so the marker and the dashes tell them apart too.
 ORDER_STYLES: dict[str, dict[str, Any]] = {
@@ -46,7 +47,7 @@ def statistics_figure(
     left.plot(mean, "o", color=colour, markersize=3)
     left.set(xlabel="simulated GPU", ylabel="mean ± standard deviation", xlim=(-1, gpus))
     left.set(xticks=sorted({0, gpus // 2, gpus - 1}), ylim=whole_mean + np.array([-2.5, 2.5]) * whole_std)
-    left.set_title(f"Channel {channel}; the whole batch in grey", fontsize=10, y=1)
+    left.set_title(f"Channel {channel}; the whole batch in grey", fontsize=10)
 
     for name, curve in errors.items():
         right.plot(curve, label=name, markersize=4, **ORDER_STYLES[name])
@@ -54,7 +55,7 @@ def statistics_figure(
     right.plot(here, errors[order][here], "o", color=INK, markersize=12, fillstyle="none")
     right.set_xticks(range(len(GPU_COUNTS)), [str(BATCH_SIZE // count) for count in GPU_COUNTS])
     right.set(xlabel="rows for each GPU", ylabel="error (standard deviations)")
-    right.set_title("Typical error of a GPU's mean", fontsize=10, y=1)
+    right.set_title("Typical error of a GPU's mean", fontsize=10)
     right.legend(loc="upper left", frameon=False)
     return figure
 
@@ -101,14 +102,15 @@ def training_figure(whole: Run, cut: Run, label: str, order: str, steps: int) ->
 
 
 def training_widget(experiment: Experiment) -> RunWidget:
-    def draw(gpus: int, order: str, remedy: str, activation: str, seed: int) -> Iterator[Figure]:
-        label = f"{gpus} simulated, {order}" + ("" if remedy == "none" else f", {remedy}")
-        yield training_figure(Run(), Run(), label, order, experiment.steps)
-        wholes = experiment.training(1, activation=activation, seed=seed)
-        for whole, cut in zip(
-            wholes, experiment.training(gpus, order, remedy, activation, seed), strict=True
-        ):
-            yield training_figure(whole, cut, label, order, experiment.steps)
+    def draw(gpus: int, order: str, remedy: str, activation: str, seed: int) -> Iterator[Drawing]:
+        label = f"{gpus} simulated GPUs, {order}" + ("" if remedy == "none" else f", {remedy}")
+        figure = partial(training_figure, label=label, order=order, steps=experiment.steps)
+        yield partial(figure, Run(), Run())
+        cut, cuts = Run(), experiment.training(gpus, order, remedy, activation, seed)
+        for whole in experiment.training(1, activation=activation, seed=seed):
+            yield partial(figure, whole, cut)
+            cut = next(cuts)
+            yield partial(figure, whole, cut)
 
     return RunWidget(
         draw,

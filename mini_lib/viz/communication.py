@@ -2,62 +2,64 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from matplotlib.figure import Figure
 
-from mini_lib.course.communication import LAYERS, Comparison
+from mini_lib.course.communication import LAYERS, Comparison, median_run
 from mini_lib.course.schedules import TITLES
 from mini_lib.schedule import Timeline
 from mini_lib.viz.controls import choice, option_slider, slider
 from mini_lib.viz.style import GREY, new_figure
 from mini_lib.viz.timeline import action_legend, draw_timeline
-from mini_lib.viz.widget import RunWidget
+from mini_lib.viz.widget import Drawing, RunWidget
 
 REPEATS = 5
 
 
-def plot_comparison(predicted: Timeline, measured: Sequence[Timeline]) -> Figure:
-    """The prediction, above the measured run of median length, on one scale."""
-    figure, (top, bottom) = new_figure(
-        2, size=(9, 3.7), margins=(0.6, 0.2, 0.55, 0.65), spacing=(0, 0.75), grid=False
+def plot_comparison(
+    baseline: Sequence[Timeline] = (), predicted: Timeline | None = None, measured: Sequence[Timeline] = ()
+) -> Figure:
+    """One process, the prediction for two, and two, on one scale. Of several runs it draws the median."""
+    figure, panels = new_figure(
+        3, size=(9, 4.5), margins=(0.6, 0.2, 0.55, 0.65), spacing=(0, 0.55), grid=False
     )
-    draw_timeline(top, predicted.events, scale=1000)
-    top.set_title(
-        f"Simulated, from costs measured in one process: {_summary(predicted)}", loc="left", size=11
-    )
-    top.set_xlabel("")
-    longest = predicted.duration
-    if measured:
-        runs = sorted(measured, key=lambda timeline: timeline.duration)
-        median = runs[len(runs) // 2]
-        spread = f"{1000 * runs[0].duration:.0f} to {1000 * runs[-1].duration:.0f} ms"
-        title = f"Measured on two processes: {_summary(median)} (median of {len(runs)} runs, {spread})"
-        draw_timeline(bottom, median.events, scale=1000, unit="ms")
-        longest = max(longest, median.duration)
-    else:
-        title = "Measured on two processes"
-        draw_timeline(bottom, [], unit="ms")
-        note = "After Run, they take a few seconds to start."
-        bottom.text(0.5, 0.5, note, color=GREY, ha="center", va="center", transform=bottom.transAxes)
-    bottom.set_title(title, loc="left", size=11)
-    for axes in (top, bottom):
+    rows = {
+        "Measured in one process": baseline,
+        "Simulated for two processes, from those costs": [predicted] if predicted else [],
+        "Measured on two processes": measured,
+    }
+    longest = max((median_run(runs).duration for runs in rows.values() if runs), default=0.001)
+    for axes, (title, runs) in zip(panels, rows.items(), strict=True):
+        draw_timeline(axes, median_run(runs).events if runs else [], scale=1000, unit="ms")
+        axes.set_title(title + _summary(runs), loc="left", size=11)
         axes.set_xlim(0, 1005 * longest)
-    handles = action_legend(predicted.events)
-    figure.legend(handles=handles, loc="upper center", ncols=4, frameon=False, borderaxespad=0.1)
+    for axes in panels[:-1]:
+        axes.set(xlabel="", xticks=[])
+    if not measured:
+        note = "The processes take a few seconds to start."
+        panels[-1].text(0.5, 0.5, note, color=GREY, ha="center", va="center", transform=panels[-1].transAxes)
+    if baseline:
+        handles = action_legend(baseline[0].events)
+        figure.legend(handles=handles, loc="upper center", ncols=4, frameon=False, borderaxespad=0.1)
     return figure
 
 
 def run_comparison(
     backend: str, schedule: str, microbatches: int, width: int, first_layers: int
-) -> Iterator[Figure]:
+) -> Iterator[Drawing]:
+    yield plot_comparison
     comparison = Comparison(schedule, microbatches, width, first_layers)
-    predicted = comparison.predict()
-    yield plot_comparison(predicted, [])
-    measured = []
+    baseline: list[Timeline] = []
+    for timeline in comparison.baseline(REPEATS):
+        baseline = [*baseline, timeline]
+        predicted = comparison.predict(median_run(baseline))
+        yield partial(plot_comparison, baseline, predicted)
+    measured: list[Timeline] = []
     with contextlib.closing(comparison.measure(backend, REPEATS)) as timelines:
         for timeline in timelines:
-            measured.append(timeline)
-            yield plot_comparison(predicted, measured)
+            measured = [*measured, timeline]
+            yield partial(plot_comparison, baseline, predicted, measured)
 
 
 def processes_widget() -> RunWidget:
@@ -73,5 +75,11 @@ def processes_widget() -> RunWidget:
     )
 
 
-def _summary(timeline: Timeline) -> str:
-    return f"{1000 * timeline.duration:.0f} ms, bubble {timeline.bubble:.0%}"
+def _summary(runs: Sequence[Timeline]) -> str:
+    if not runs:
+        return ""
+    median, lengths = median_run(runs), [1000 * run.duration for run in runs]
+    spread = f" (median of {len(runs)} runs, {min(lengths):.0f} to {max(lengths):.0f} ms)"
+    return f": {1000 * median.duration:.0f} ms, bubble {median.bubble:.0%}" + (
+        spread if len(runs) > 1 else ""
+    )

@@ -1,7 +1,8 @@
 """The pictures of chapter 00 and of the README: idle time, and the race that it leads to."""
 
 import statistics
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,7 +15,7 @@ from mini_lib.schedule import make_schedule, simulate
 from mini_lib.viz.controls import log_slider, option_slider, slider
 from mini_lib.viz.style import METHOD_COLOURS, literal, new_figure
 from mini_lib.viz.timeline import action_legend, draw_timeline
-from mini_lib.viz.widget import RunWidget
+from mini_lib.viz.widget import Drawing, RunWidget
 
 STAGES = 8
 LABEL_ROOM = 6.5  # points of accuracy between the labels at the ends of the curves
@@ -101,7 +102,8 @@ def _draw_race(axes: Axes, curves: Curves) -> None:
             axes.plot(list(curve), [100 * x for x in curve.values()], color=colour, alpha=0.3, linewidth=0.9)
         steps = sorted({step for curve in seeds for step in curve})
         mean = [100 * statistics.fmean(curve.get(step, 0.0) for curve in seeds) for step in steps]
-        (line,) = axes.plot(steps, mean, color=colour, linewidth=2.4, solid_capstyle="round")
+        # The dot at the head of the line shows a race that has only one score so far.
+        (line,) = axes.plot(steps, mean, "o-", color=colour, linewidth=2.4, markevery=[-1], clip_on=False)
         height = max(min(means[label], height - LABEL_ROOM), LABEL_ROOM * (len(means) - rank))
         text = literal(f"{label} {means[label]:.1f}%")
         axes.text(
@@ -109,12 +111,12 @@ def _draw_race(axes: Axes, curves: Curves) -> None:
         )
 
 
-def run_race(stages: int, rate: float, momentum: float, seeds: int) -> Generator[Figure | None, None, None]:
+def run_race(stages: int, rate: float, momentum: float, seeds: int) -> Iterator[Drawing]:
     """Train the racers side by side, and yield the figure as it grows."""
+    yield partial(race_figure, {})
     pauses = [1, *range(SCORED_EVERY, STEPS + 1, SCORED_EVERY)]
-    for count, runs in enumerate(race(line_up(stages, rate, momentum, seeds), pauses)):
-        # Drawing costs as much as training does, so after the start only every other score is drawn.
-        yield race_figure(curves_of(runs)) if count < 2 or count % 2 == 0 else None
+    for runs in race(line_up(stages, rate, momentum, seeds), pauses):
+        yield partial(race_figure, curves_of(runs))
 
 
 def race_widget() -> RunWidget:

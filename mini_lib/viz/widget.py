@@ -22,6 +22,7 @@ WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 RUN_AT_ONCE = "MINI_LIB_RUN_WIDGETS"
 REMEMBERED_RUNS = 64
 SECONDS_BETWEEN_PICTURES = 0.3
+WORK_PER_DRAWING = 6  # a run works at least this many times as long as it draws
 
 Steps = Generator[bool, None, None]
 Drawing = Figure | Callable[[], Figure]
@@ -178,7 +179,8 @@ class RunWidget(Widget):
 
     def _run_steps(self, settings: dict[str, Any]) -> Steps:
         randomness, started = _Randomness(), time.monotonic()
-        unshown, received, next_at = None, 0, started
+        unshown: Drawing | None = None
+        received, next_at = 0, started
         with self._errors_shown(), contextlib.closing(self._draw(**settings)) as drawings:
             while True:
                 with randomness.in_use(), _collector_paused():
@@ -188,8 +190,8 @@ class RunWidget(Widget):
                     if drawing is not None:
                         unshown, received = drawing, received + 1
                     if unshown is not None and received > 1 and time.monotonic() >= next_at:
-                        self._show(unshown)
-                        unshown, next_at = None, time.monotonic() + SECONDS_BETWEEN_PICTURES
+                        next_at = self._show_and_rest(unshown)
+                        unshown = None
                 yield True
             if unshown is not None:
                 self._show(unshown)
@@ -198,6 +200,13 @@ class RunWidget(Widget):
                 del self._finished[next(iter(self._finished))]
             self._say(f"Finished in {time.monotonic() - started:.1f} s.")
         self._set_steps(None)
+
+    def _show_and_rest(self, drawing: Drawing) -> float:
+        """Returns when the next picture is due."""
+        began = time.monotonic()
+        self._show(drawing)
+        now = time.monotonic()
+        return now + max(SECONDS_BETWEEN_PICTURES, WORK_PER_DRAWING * (now - began))
 
 
 class _Randomness:

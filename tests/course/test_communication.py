@@ -1,4 +1,5 @@
 import re
+from itertools import pairwise
 
 import psutil
 import pytest
@@ -43,15 +44,20 @@ def test_processes_keep_the_predicted_order_and_end_with_the_generator():
     before = set(psutil.Process().children())
     torch.set_num_threads(2)
     comparison = Comparison("async", microbatches=2, width=16)
-    predicted = comparison.predict()
+    baselines = comparison.baseline(repeats=2)
+    baseline = next(baselines)
     assert torch.get_num_threads() == 2
+    assert all(
+        one.end <= other.start for one, other in pairwise(sorted(baseline.events, key=lambda e: e.start))
+    )
+    predicted = comparison.predict(baseline)
     runs = comparison.measure("gloo", repeats=3)
     measured = next(runs)
     assert len(set(psutil.Process().children()) - before) == 2
     runs.close()
     assert set(psutil.Process().children()) <= before
     for worker in (0, 1):
-        assert order(measured, worker) == order(predicted, worker)
+        assert order(measured, worker) == order(predicted, worker) == order(baseline, worker)
     assert {event.bytes for event in measured.events} == {0, 128 * 16 * 4}
 
 

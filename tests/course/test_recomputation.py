@@ -1,13 +1,24 @@
 """The claims that the chapter on recomputation rests on, and its exercises."""
 
 import functools
+import itertools
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-from mini_lib.course.recomputation import Plan, count_flops, measure_memory, measure_pipeline, workload
+from mini_lib.course.recomputation import (
+    Plan,
+    count_flops,
+    make_state,
+    measure_memory,
+    measure_pipeline,
+    watch_memory,
+    watch_pipeline,
+    workload,
+)
 from tests.chapters import exercises
 
 
@@ -27,6 +38,40 @@ def test_activations_dwarf_the_weights_and_their_state_unless_the_batch_is_tiny(
     work = workload(rows=rows)
     with_adam = 4 * sum(parameter.nbytes for parameter in work.model.parameters())
     assert low < measure_memory(work).peak_of("activations") / with_adam < high
+
+
+@pytest.mark.parametrize("name", ["transformer", "resnet"])
+def test_the_flops_are_those_that_torch_counts(name):
+    work = Plan(2).apply(workload(name, rows=2, blocks=3))
+    with FlopCounterMode(display=False) as counter:
+        work.backward()
+    assert count_flops(work) == counter.get_total_flops()
+
+
+@pytest.mark.parametrize("plan", [Plan(), Plan(4, 2)])
+def test_watching_a_step_does_not_change_its_memory(plan):
+    work = plan.apply(workload(rows=2, blocks=4))
+    optimizer = torch.optim.Adam(work.model.parameters())
+    make_state(optimizer)
+    forward, whole = watch_memory(work, optimizer)
+    weights = sum(parameter.nbytes for parameter in work.model.parameters())
+    assert (forward.peak_of("gradients"), whole.peak_of("gradients")) == (0, weights)
+    assert forward.by_kind["optimizer state"][0] >= 2 * weights
+    assert whole.peak == measure_memory(work, optimizer).peak
+
+
+def test_the_time_spent_drawing_is_left_out_of_a_log(monkeypatch):
+    ticks, hours = itertools.count(), []
+
+    def clock():
+        return next(ticks) / 1e6 + 3600 * len(hours)
+
+    monkeypatch.setattr("time.perf_counter", clock)
+    monkeypatch.setattr("mini_lib.memory.meter.perf_counter", clock)
+    for logs in watch_pipeline("1f1b", 2, False):
+        hours.append(logs)
+    assert len(hours) == 2
+    assert all(log.times == sorted(log.times) and 0 < log.times[-1] < 1 for log in hours[-1])
 
 
 def test_torchs_own_checkpoint_counts_a_batch_twice():

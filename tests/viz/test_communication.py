@@ -7,18 +7,25 @@ from tests.widgets import apply, drive
 
 def test_the_median_run_is_drawn_on_the_predictions_scale():
     runs = [simulate(make_schedule("gpipe", 2, 1), costs=Costs(ms / 1000, ms / 500)) for ms in (1, 9, 2, 3)]
-    top, bottom = plot_comparison(runs[0], runs[1:]).axes
-    assert top.get_title("left").endswith("6 ms, bubble 50%")
-    assert "18 ms, bubble 50% (median of 3 runs, 12 to 54 ms)" in bottom.get_title("left")
-    assert top.get_xlim() == bottom.get_xlim() and 18 < top.get_xlim()[1] < 19
+    one, simulated, two = plot_comparison(runs[1:2], runs[0], runs[1:]).axes
+    assert one.get_title("left").endswith("54 ms, bubble 50%")
+    assert simulated.get_title("left").endswith("6 ms, bubble 50%")
+    assert "18 ms, bubble 50% (median of 3 runs, 12 to 54 ms)" in two.get_title("left")
+    assert one.get_xlim() == simulated.get_xlim() == two.get_xlim() and 54 < one.get_xlim()[1] < 55
 
 
-def test_every_control_gives_a_prediction():
-    drive(processes_widget(), pictures=1)
+def test_every_control_gives_a_baseline_before_any_process_starts():
+    before, widget = set(psutil.Process().children()), processes_widget()
+    widget.controls["width"].value = 16
+    seen = set()
+    widget.picture.observe(lambda _: seen.update(psutil.Process().children()), "value")
+    drive(widget, pictures=2)
+    assert [bool(axes.collections[0].get_paths()) for axes in widget.figure.axes] == [True, True, False]
+    assert seen <= before
 
 
 def test_a_run_measures_real_processes_and_leaves_none():
     before = set(psutil.Process().children())
     figure = apply(processes_widget(), schedule="zero-bubble", width=16, first_layers=1)
-    assert "median of 5 runs" in figure.axes[1].get_title("left")
+    assert ["median of 5 runs" in axes.get_title("left") for axes in figure.axes] == [True, False, True]
     assert set(psutil.Process().children()) <= before

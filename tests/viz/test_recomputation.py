@@ -14,7 +14,10 @@ def heights(figure):
 def test_the_kinds_are_stacked_and_a_title_stays_text():
     log = MemoryLog([5.0, 5.1, 5.2], {kind: [MIB, 3 * MIB, 0] for kind in KINDS})
     figure = plot_memory({r"$\nonsense{$": log})
-    assert heights(figure) == [15]
+    tops = [path.vertices[:, 1].max() for path in figure.axes[0].collections[0].get_paths()]
+    assert tops == [15, 12, 9, 6, 3]
+    outline = figure.axes[0].collections[0].get_paths()[0]
+    assert [outline.contains_point((ms, 10)) for ms in (90, 110, 190)] == [False, True, True]
     assert figure.axes[0].get_title().endswith("peak 15.0 MiB")
     assert to_png(figure).startswith(b"\x89PNG")
 

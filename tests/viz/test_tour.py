@@ -10,7 +10,7 @@ from tests.widgets import apply, drive
 def test_every_control_of_the_race_works():
     widget = race_widget()
     widget.controls["seeds"].value = 1
-    drive(widget, pictures=1)
+    drive(widget, pictures=2)
 
 
 def test_a_race_goes_on_when_runs_diverge():
