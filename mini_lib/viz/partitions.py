@@ -30,18 +30,17 @@ def plot_stages(layers: Sequence[Cost], stages: Sequence[int]) -> Figure:
         grid=False,
         width_ratios=[3, 2, 2],
     )
-    # The scales do not depend on the cuts, so that a bar moves only when its stage changes.
-    (whole,) = stage_costs(layers, [len(layers)])
     passes = {
         ACTION_COLOURS["forward"]: [1000 * cost.forward for cost in costs],
         ACTION_COLOURS["backward"]: [1000 * cost.backward for cost in costs],
     }
-    _draw_bars(time, "Forward, then backward\n(ms, measured)", passes, 1000 * whole.seconds, rows, digits=1)
+    _draw_bars(time, "Forward, then backward\n(ms, measured)", passes, rows, digits=1)
     held = {MEMORY_COLOURS["parameters"]: [cost.weight_bytes / KIB for cost in costs]}
-    _draw_bars(weights, "Weights\n(KiB)", held, whole.weight_bytes / KIB, rows)
+    _draw_bars(weights, "Weights\n(KiB)", held, rows)
     outputs = {GREY: [cost.output_bytes / KIB for cost in costs]}
+    # Against the widest output of any layer, so that a cheap cut looks cheap when it is the only one.
     widest = max(layer.output_bytes for layer in layers) / KIB
-    _draw_bars(sent, "Sent to the next stage\n(KiB)", outputs, widest, rows)
+    _draw_bars(sent, "Sent to the next stage\n(KiB)", outputs, rows, most=widest)
 
     names = [
         f"stage {stage}: " + (f"layer {start}" if end == start + 1 else f"layers {start}\N{EN DASH}{end - 1}")
@@ -49,7 +48,7 @@ def plot_stages(layers: Sequence[Cost], stages: Sequence[int]) -> Figure:
     ]
     time.set_yticks(range(len(costs)), names)
     time.tick_params(axis="y", length=0)
-    speed_up = whole.seconds / max(cost.seconds for cost in costs)
+    speed_up = sum(cost.seconds for cost in costs) / max(cost.seconds for cost in costs)
     note = f"The slowest stage allows at most {speed_up:.1f} times the speed of one device."
     figure.supxlabel(note, fontsize=10, y=0.1 / figure.get_figheight())
     return figure
@@ -70,20 +69,21 @@ def cuts_widget(device: str = "cpu") -> Widget:
     return Widget(
         functools.partial(draw_cuts, profiles),
         model=choice("Model", list(profiles)),
-        first=slider("A cut before layer (0: no cut)", 2, 0, 7),
-        second=slider("Another before layer", 4, 0, 7),
-        third=slider("And one before layer", 6, 0, 7),
+        first=slider("Cut before layer (0: no cut)", 2, 0, 7),
+        second=slider("Second cut before layer", 4, 0, 7),
+        third=slider("Third cut before layer", 6, 0, 7),
     )
 
 
 def _draw_bars(
-    axes: Axes, title: str, parts: Mapping[str, list[float]], most: float, rows: int, digits: int = 0
+    axes: Axes, title: str, parts: Mapping[str, list[float]], rows: int, digits: int = 0, most: float = 0
 ) -> None:
     """A bar for each stage, made of parts by colour, with its total written at its end."""
     ends = [0.0] * len(next(iter(parts.values())))
     for colour, lengths in parts.items():
         starts, ends = ends, [end + length for end, length in zip(ends, lengths, strict=True)]
         axes.hlines(range(len(ends)), starts, ends, colors=colour, linewidth=16)
+    most = max(most, *ends)
     for row, end in enumerate(ends):
         axes.text(end + 0.02 * most, row, f"{end:,.{digits}f}", va="center_baseline", fontsize=9)
     axes.set(xlim=(0, 1.3 * most or 1), ylim=(rows - 0.5, -0.5), xticks=[], yticks=[])

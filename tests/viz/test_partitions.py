@@ -11,6 +11,7 @@ def test_the_figure_shows_each_stages_totals():
     layers = [Cost(0.001, 0.002, 1024, 8192), Cost(0.002, 0.004, 2048, 4096), Cost(0.001, 0.002, 5120, 1024)]
     figure = plot_stages(layers, [2, 1])
     assert [written(axes) for axes in figure.axes] == [["9.0", "3.0"], ["3", "5"], ["4", "0"]]
+    assert figure.axes[0].get_xlim()[1] < 1.5 * 9.0
     assert "at most 1.3 times" in figure.get_supxlabel()
 
 
