@@ -39,8 +39,8 @@ class Passes(NamedTuple):
     output: int
     saved: int  # by autograd, for the backward pass
     saved_twice: int  # the part of that which an earlier layer saves too
-    unsaved_input: int
-    unsaved_output: int
+    unsaved_input: int  # the part of the input that it neither saves nor hands on
+    unsaved_output: int  # the part of the output that no layer so far has saved
     transparent: bool  # it only hands its input on, so its backward makes nothing
     forward_peak: int
     bare_forward_peak: int  # when it saves nothing, ahead of a replay

@@ -17,9 +17,9 @@ class Progress:
 
     forward: dict[int, Event] = field(default_factory=dict)
     backward: set[int] = field(default_factory=set)
-    finished: set[int] = field(default_factory=set)
-    replays: set[int] = field(default_factory=set)
-    graphs: set[int] = field(default_factory=set)
+    finished: set[int] = field(default_factory=set)  # their weight gradients are found too
+    replays: set[int] = field(default_factory=set)  # their forward kept no graph
+    graphs: set[int] = field(default_factory=set)  # their graph is held now
     has_gradients: bool = False
     has_stale_gradients: bool = False
 
@@ -27,9 +27,18 @@ class Progress:
     def in_flight(self) -> set[int]:
         return self.forward.keys() - self.finished
 
+    @property
+    def latest(self) -> set[int]:
+        return set(list(self.forward)[-1:])
+
     def stashed(self, microbatches: set[int]) -> int:
         """How many copies of the weights these micro-batches need."""
         return len({self.forward[number].version for number in microbatches if self.forward[number].delay})
+
+    def loans(self, borrower: "Progress") -> set[tuple[int, int]]:
+        """The copies of a tied weight that `borrower` needs. It is lent anew for each (version, delay)."""
+        forwards = [self.forward[number] for number in borrower.in_flight | borrower.latest]
+        return {(forward.version, forward.delay) for forward in forwards}
 
 
 def replayed(schedule: Schedule) -> set[tuple[int, int]]:
@@ -47,8 +56,9 @@ def replayed(schedule: Schedule) -> set[tuple[int, int]]:
     }
 
 
-def moments(schedule: Schedule, recompute: bool) -> list[list[Moment]]:
-    """For each stage, the moments at which its memory may peak."""
+def moments(schedule: Schedule, recompute: bool, local: bool) -> list[list[Moment]]:
+    """For each stage, the moments at which its memory may peak. `local` puts all stages in one process."""
+    shared = local or schedule.workers == 1
     replays = replayed(schedule) if recompute else set()
     stages = [Progress() for _ in range(schedule.stages)]
     found: list[list[Moment]] = [[] for _ in stages]
@@ -62,7 +72,9 @@ def moments(schedule: Schedule, recompute: bool) -> list[list[Moment]]:
             if event.kind == Kind.FORWARD:
                 own.forward[number] = event
             held = _held(stages, index, number, schedule.asynchronous)
-            found[index] += [held + Counter(work) for work in _work(event, own, replay, split)]
+            if shared:  # between processes a message is copied, and each end lets go of its own
+                held |= _shared(stages, index, schedule.asynchronous)
+            found[index] += [Counter(held) + Counter(work) for work in _work(event, own, replay, split)]
             _advance(event, own, replay, split)
     return found
 
@@ -87,27 +99,41 @@ def _in_turns(schedule: Schedule) -> list[Event]:
     return order
 
 
-def _held(stages: list[Progress], index: int, number: int, asynchronous: bool) -> Moment:
-    """All but the graph of the micro-batch at hand. What a stage has sent is its own until it is used."""
-    own, first = stages[index], stages[0]
-    held = Counter({"weights": 1, "optimizer state": 1, "input": len(own.in_flight)})
-    held["stash"] = own.stashed(own.in_flight)
-    held["gradients"] = own.has_gradients
-    held["forfeit"] = own.has_stale_gradients
-    held["graph"] = len(own.graphs - {number})
-    held["buffers"] = len(own.replays & own.in_flight)
+def _held(stages: list[Progress], index: int, number: int, asynchronous: bool) -> dict[str, int]:
+    """What a stage needs for itself, but for the graph of the micro-batch at hand."""
+    own = stages[index]
+    deferred = len(own.backward - own.finished) if index > 0 else 0
+    older_loans = len(stages[0].loans(own)) - 1  # taken to be stage 0's; the newest counts as a weight
+    return {
+        "weights": 1,
+        "optimizer state": 1,
+        "input": len(own.in_flight),
+        "stash": own.stashed(own.in_flight),
+        "borrowed stash": older_loans,
+        "frozen stash": older_loans,
+        "gradients": own.has_gradients,
+        "borrowed gradients": own.has_gradients and not asynchronous,  # otherwise each goes back at once
+        "forfeit": own.has_stale_gradients,
+        "graph": len(own.graphs - {number}),
+        "buffers": len(own.replays & own.in_flight),
+        "forks": deferred,
+        "input gradient": deferred,
+    }
+
+
+def _shared(stages: list[Progress], index: int, asynchronous: bool) -> dict[str, int]:
+    """The counts that differ in one process, where a message counts for both ends until both let it go."""
+    own, first, held = stages[index], stages[0], {}
     if index + 1 < len(stages):
         held["output"] = len(own.replays - stages[index + 1].finished)
     if index > 0:
-        held["forks"] = len(own.backward - own.finished)
         held["input gradient"] = len(own.backward - (stages[index - 1].finished & own.finished))
-    if asynchronous:  # a tied weight comes from stage 0 in each version, and its gradient goes back each time
+    if asynchronous:
         held["borrowed stash"] = first.stashed(own.forward.keys() - first.finished)
-        held["borrowed"] = len(own.backward - first.backward)
-        last_borrowed = set(list(stages[-1].forward)[-1:])  # the last stage keeps it until it gets another
-        held["lent stash"] = own.stashed(own.in_flight | last_borrowed) - held["stash"]
-    else:
-        held["borrowed"] = own.has_gradients
+        held["frozen stash"] = sum(delay > 0 for _, delay in first.loans(own))  # the first loan is no copy
+        held["borrowed gradients"] = len(own.backward - first.backward)
+        # The last stage keeps what it has borrowed until it gets another.
+        held["lent stash"] = own.stashed(own.in_flight | stages[-1].latest) - own.stashed(own.in_flight)
     return held
 
 

@@ -16,6 +16,9 @@ class Weight(NamedTuple):
     gradient: int
     users: list[int]  # the layers; a tied weight has several
 
+    def used_by(self, start: int, end: int) -> bool:
+        return any(start <= user < end for user in self.users)
+
 
 class Layer(NamedTuple):
     name: str
@@ -32,24 +35,28 @@ def grow_stage(layers: list[Layer], start: int, setting: Setting) -> Iterator[di
 
 
 def _grow_weights(layers: list[Layer], start: int) -> Iterator[dict[str, float]]:
-    parts = dict.fromkeys(["weights", "gradients", "borrowed", "largest gradient"], 0.0)
     sums: dict[str, float] = defaultdict(float)
-    scratch = 0.0
+    largest_gradient = scratch = 0.0
     tied: list[Weight] = []  # those that this stage owns
     for index, layer in enumerate(layers[start:], start):
         for weight in layer.weights:
-            if not any(start <= user < index for user in weight.users):
-                parts["weights"] += weight.size
-                parts["gradients" if weight.users[0] >= start else "borrowed"] += weight.gradient
-                parts["largest gradient"] = max(parts["largest gradient"], weight.gradient)
+            if not weight.used_by(start, index):
+                owner = "own" if weight.users[0] >= start else "borrowed"
+                sums[f"{owner} weights"] += weight.size
+                sums[f"{owner} gradients"] += weight.gradient
+                largest_gradient = max(largest_gradient, weight.gradient)
         tied += [weight for weight in layer.weights if index == weight.users[0] < weight.users[-1]]
-        parts["weights"] += layer.buffers
         for name, size in [*layer.update._asdict().items(), ("buffers", layer.buffers)]:
             sums[name] += size
         scratch = max(scratch, layer.update.scratch - layer.update.scratch_kept)
-        yield parts | {
-            "stash": parts["gradients"],
-            "borrowed stash": parts["borrowed"],
+        yield {
+            "weights": sums["own weights"] + sums["borrowed weights"] + sums["buffers"],
+            "gradients": sums["own gradients"],
+            "borrowed gradients": sums["borrowed gradients"],
+            "largest gradient": largest_gradient,
+            "stash": sums["own gradients"],  # a copy of the weights that train
+            "borrowed stash": sums["borrowed gradients"],
+            "frozen stash": sums["borrowed weights"] - sums["borrowed gradients"],
             "lent stash": sum(weight.gradient for weight in tied if weight.users[-1] > index),
             "buffers": sums["buffers"],
             "optimizer state": sums["state"],
@@ -77,13 +84,12 @@ def _grow_passes(layers: list[Layer], start: int, setting: Setting) -> Iterator[
 
         # This layer's gradients exist while the earlier layers find theirs. If one of those shares a weight
         # with it, its gradient waits for the other, and their sum is a third.
-        shared = sum(w.gradient for w in layer.weights if any(start <= user < index for user in w.users))
+        shared = sum(w.gradient for w in layer.weights if w.used_by(start, index))
         fresh += sum(weight.gradient for weight in layer.weights) + shared
         accumulating += 2 * shared
         split = max(split + passes.split.forks, passes.split.input_peak)
-        parts["weight pass"] = max(
-            parts["weight pass"], growth + passes.split.weight_peak
-        )  # first layer first
+        # The deferred weight gradients are found from the first layer on.
+        parts["weight pass"] = max(parts["weight pass"], growth + passes.split.weight_peak)
         if not (later and passes.transparent):
             parts["backward"] = max(fresh + passes.output, below + passes.backward_peak)
             parts["accumulating backward"] = max(

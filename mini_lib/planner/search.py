@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mini_lib.checks import check_choice, check_count, check_positive
+from mini_lib.comm.policy import BACKENDS
 from mini_lib.memory import KINDS
 from mini_lib.planner.moments import moments, replayed
 from mini_lib.planner.parts import Setting
@@ -17,7 +18,9 @@ from mini_lib.planner.profile import Profile
 from mini_lib.schedule import SCHEDULES, Costs, Schedule, make_schedule, simulate
 
 SYNCHRONOUS = ("gpipe", "1f1b", "interleaved", "zero-bubble")
+PLAIN = ("sequential", "gpipe", "1f1b")  # no stale weights, split backward or shared device
 BANDWIDTH = 1e10  # bytes a second across a cut
+TIE = 1 + 1e-9  # times within this factor differ by rounding alone
 MIB = 2**20
 
 
@@ -41,6 +44,11 @@ class _Option(NamedTuple):
     stages: int
     setting: Setting
     recompute: bool
+    backend: str
+
+    @property
+    def stages_per_worker(self) -> int:
+        return _stages_per_worker(self.schedule)
 
 
 class _Facts(NamedTuple):
@@ -60,6 +68,7 @@ def predict_plan(
     autocast: torch.dtype | None = None,
     *,
     bandwidth: float = BANDWIDTH,
+    backend: str = "local",
 ) -> Plan:
     """The memory and time of a `Pipeline` with these arguments. `stages` has the layers in each stage."""
     count = len(profile.layers)
@@ -70,30 +79,9 @@ def predict_plan(
     check_choice("schedule", schedule, SCHEDULES)
     check_choice("(microbatches, autocast) for this profile:", (microbatches, autocast), profile.settings)
     check_positive("bandwidth", bandwidth)
-    option = _Option(schedule, len(stages), (microbatches, autocast), recompute)
-    facts = _facts(profile, option)
-    sizes = [profile.tables[option.setting][:, a, b] for a, b in pairwise([0, *accumulate(stages)])]
-    parts = [dict(zip(profile.parts, size.tolist(), strict=True)) for size in sizes]
-    memory = []
-    for counts, size, part in zip(facts.counts, sizes, parts, strict=True):
-        peak, moment = (counts @ size).max(0)
-        memory.append(
-            _by_kind(float(peak), dict(zip(profile.parts, counts[moment].tolist(), strict=True)), part)
-        )
-    costs = Costs(
-        forward=[part["forward seconds"] for part in parts],
-        backward=[
-            p["backward seconds"] + r * p["forward seconds"]
-            for p, r in zip(parts, facts.replayed, strict=True)
-        ],
-        step=[part["step seconds"] for part in parts],
-        transfer=[part["output"] / bandwidth for part in parts],
-        weight_share=[1.0] + [0.5] * (len(parts) - 1),  # stage 0 has no input gradient to find
-    )
-    arguments = {"stages": list(stages), "schedule": schedule, "microbatches": microbatches}
-    return Plan(
-        arguments | {"recompute": recompute, "autocast": autocast}, memory, _seconds(facts.schedule, costs)
-    )
+    check_choice("backend", backend, BACKENDS)
+    option = _Option(schedule, len(stages), (microbatches, autocast), recompute, backend)
+    return _predict(profile, option, list(stages), bandwidth)
 
 
 def pick_plan(
@@ -103,6 +91,7 @@ def pick_plan(
     *,
     schedules: Sequence[str] = SYNCHRONOUS,
     bandwidth: float = BANDWIDTH,
+    backend: str = "local",
 ) -> Plan:
     """The fastest plan found for `workers` devices that have `budget` bytes each.
 
@@ -117,38 +106,38 @@ def pick_plan(
     """
     check_count("workers", workers)
     check_positive("budget", budget)
-    options = _options(profile, workers, schedules)
-    candidates, shares = [], {option: option.stages // workers for option in options}
+    check_positive("bandwidth", bandwidth)
+    check_choice("backend", backend, BACKENDS)
+    options, candidates = _options(profile, workers, schedules, backend), []
     for option in options:
-        # Stages that share a device share its budget equally.
-        times = _times(profile, option).masked_fill(
-            _peaks(profile, option) * shares[option] > budget, math.inf
-        )
+        times = _times(profile, option).masked_fill(_needs(profile, option) > budget, math.inf)
         slowest, stages = _best_cuts(times)
         if slowest < math.inf:
             candidates.append((_busiest(_facts(profile, option).schedule, times, stages), stages, option))
     if not candidates:
-        raise ValueError(_explain_too_big(profile, shares, budget))
+        raise ValueError(_explain_too_big(profile, options, budget))
 
-    best, best_rank = None, (math.inf, math.inf)
+    plans, fastest = {}, math.inf
     for busiest, stages, option in sorted(candidates, key=lambda candidate: candidate[0]):
-        if round(busiest, 12) > best_rank[0]:  # no plan is faster than its busiest worker
+        if busiest > fastest * TIE:  # no plan is faster than its busiest worker
             break
-        plan = _predict(profile, option, stages, bandwidth)
-        if (rank := (round(plan.seconds, 12), max(plan.peaks) * shares[option])) < best_rank:
-            best, best_rank = plan, rank
-    assert best is not None
-    return best
+        plans[option] = _predict(profile, option, stages, bandwidth)
+        fastest = min(fastest, plans[option].seconds)
+    tied = [option for option in options if option in plans and plans[option].seconds <= fastest * TIE]
+    best = min(tied, key=lambda o: (o.schedule not in PLAIN, max(plans[o].peaks) * o.stages_per_worker))
+    return plans[best]
 
 
-def _options(profile: Profile, workers: int, schedules: Sequence[str]) -> list[_Option]:
+def _options(profile: Profile, workers: int, schedules: Sequence[str], backend: str) -> list[_Option]:
+    """The plainest first, whatever the order of `schedules`."""
     if isinstance(schedules, str) or not schedules:
         raise ValueError(f'schedules must be a list of names, such as ["1f1b"]; got {schedules!r}.')
     for name in schedules:
         check_choice("schedules entry", name, SCHEDULES)
     options = [
-        _Option(name, workers * (2 if name == "interleaved" else 1), setting, recompute)
-        for name, setting, recompute in product(schedules, profile.settings, (False, True))
+        _Option(name, workers * _stages_per_worker(name), setting, recompute, backend)
+        for name, setting, recompute in product(SCHEDULES, profile.settings, (False, True))
+        if name in schedules
     ]
     if (fewest := min(option.stages for option in options)) > len(profile.layers):
         raise ValueError(
@@ -157,36 +146,64 @@ def _options(profile: Profile, workers: int, schedules: Sequence[str]) -> list[_
     return [option for option in options if option.stages <= len(profile.layers)]
 
 
-def _predict(profile: Profile, option: _Option, stages: list[int], bandwidth: float = BANDWIDTH) -> Plan:
-    microbatches, dtype = option.setting
-    return predict_plan(
-        profile, stages, option.schedule, microbatches, option.recompute, dtype, bandwidth=bandwidth
+def _stages_per_worker(schedule: str) -> int:
+    return 2 if schedule == "interleaved" else 1
+
+
+def _predict(profile: Profile, option: _Option, stages: list[int], bandwidth: float) -> Plan:
+    facts, table = _facts(profile, option), profile.tables[option.setting]
+    parts, memory = [], []
+    for counts, (start, end) in zip(facts.counts, _spans(stages), strict=True):
+        sizes = table[:, start, end]
+        at_peak = counts[(counts @ sizes).argmax()]
+        parts.append(dict(zip(profile.parts, sizes.tolist(), strict=True)))
+        memory.append(_by_kind(dict(zip(profile.parts, at_peak.tolist(), strict=True)), parts[-1]))
+    costs = Costs(
+        forward=[part["forward seconds"] for part in parts],
+        backward=[
+            part["backward seconds"] + share * part["forward seconds"]
+            for part, share in zip(parts, facts.replayed, strict=True)
+        ],
+        step=[part["step seconds"] for part in parts],
+        transfer=[part["output"] / bandwidth for part in parts],
+        # Stage 0 has no input gradient to find, and a stage that trains nothing has nothing to defer.
+        weight_share=[1.0] + [0.5 if part["largest gradient"] else 0.0 for part in parts[1:]],
     )
+    microbatches, autocast = option.setting
+    arguments = {
+        "stages": stages,
+        "schedule": option.schedule,
+        "microbatches": microbatches,
+        "recompute": option.recompute,
+        "autocast": autocast,
+    }
+    if option.backend != "local":  # the default is left out, so that a caller can still add a backend
+        arguments["backend"] = option.backend
+    return Plan(arguments, memory, _seconds(facts.schedule, costs))
 
 
 def _facts(profile: Profile, option: _Option) -> _Facts:
-    return _derive_facts(
-        option.schedule, option.stages, option.setting[0], option.recompute, tuple(profile.parts)
-    )
+    name, stages, (microbatches, _), recompute, backend = option
+    return _derive_facts(name, stages, microbatches, recompute, backend == "local", tuple(profile.parts))
 
 
 @lru_cache(maxsize=1024)
 def _derive_facts(
-    name: str, stages: int, microbatches: int, recompute: bool, parts: tuple[str, ...]
+    name: str, stages: int, microbatches: int, recompute: bool, local: bool, parts: tuple[str, ...]
 ) -> _Facts:
     schedule = make_schedule(name, stages, microbatches)
-    rows = [sorted({tuple(m[part] for part in parts) for m in own}) for own in moments(schedule, recompute)]
+    found = moments(schedule, recompute, local)
+    rows = [sorted({tuple(moment[part] for part in parts) for moment in own}) for own in found]
     replays = [stage for stage, _ in replayed(schedule)] if recompute else []
     shares = [replays.count(stage) / microbatches for stage in range(stages)]
     return _Facts(schedule, [torch.tensor(own, dtype=torch.float64, device="cpu") for own in rows], shares)
 
 
-def _peaks(profile: Profile, option: _Option) -> Tensor:
-    """Bytes by (stage, start, end)."""
+def _needs(profile: Profile, option: _Option) -> Tensor:
+    """The budget that a stage needs, by (stage, start, end). Stages on one device get equal shares of it."""
     table = profile.tables[option.setting]
-    return torch.stack(
-        [torch.tensordot(counts, table, 1).amax(0) for counts in _facts(profile, option).counts]
-    )
+    peaks = [torch.tensordot(counts, table, 1).amax(0) for counts in _facts(profile, option).counts]
+    return torch.stack(peaks) * option.stages_per_worker
 
 
 def _times(profile: Profile, option: _Option) -> Tensor:
@@ -215,9 +232,14 @@ def _best_cuts(costs: Tensor) -> tuple[float, list[int]]:
 def _busiest(schedule: Schedule, times: Tensor, stages: list[int]) -> float:
     """The most seconds of work that any worker has in an update."""
     work = [0.0] * schedule.workers
-    for stage, (start, end) in enumerate(pairwise([0, *accumulate(stages)])):
+    for stage, (start, end) in enumerate(_spans(stages)):
         work[schedule.worker_of[stage]] += float(times[stage, start, end])
     return max(work)
+
+
+def _spans(stages: list[int]) -> list[tuple[int, int]]:
+    """The layer at which each stage starts, and the one after its last."""
+    return list(pairwise([0, *accumulate(stages)]))
 
 
 def _seconds(schedule: Schedule, costs: Costs) -> float:
@@ -229,21 +251,25 @@ def _seconds(schedule: Schedule, costs: Costs) -> float:
     return (long - short) / batches
 
 
-def _by_kind(peak: float, counts: dict[str, float], sizes: dict[str, float]) -> dict[str, int]:
+def _by_kind(counts: dict[str, float], sizes: dict[str, float]) -> dict[str, int]:
     """Gradients get their full size where there is room. All that is left over counts as activations."""
-    stash = sum(counts[part] * sizes[part] for part in ("stash", "borrowed stash", "lent stash"))
+    peak = sum(counts[part] * size for part, size in sizes.items())
+    stash = sum(counts[part] * sizes[part] for part in sizes if part.endswith("stash"))
     rest = peak - sizes["weights"] - sizes["optimizer state"] - stash
-    gradients = min(rest, sizes["gradients"] + max(1, counts["borrowed"]) * sizes["borrowed"])
+    gradients = min(
+        rest, sizes["gradients"] + max(1, counts["borrowed gradients"]) * sizes["borrowed gradients"]
+    )
     kinds = [sizes["weights"], gradients, sizes["optimizer state"], stash, rest - gradients]
     return dict(zip(KINDS, map(round, kinds), strict=True))
 
 
-def _explain_too_big(profile: Profile, shares: dict[_Option, int], budget: float) -> str:
-    leanest = [(*_best_cuts(_peaks(profile, option) * share), option) for option, share in shares.items()]
+def _explain_too_big(profile: Profile, options: list[_Option], budget: float) -> str:
+    leanest = [(*_best_cuts(_needs(profile, option)), option) for option in options]
     need, stages, option = min(leanest, key=lambda found: found[0])
-    plan = _predict(profile, option, stages)
+    plan = _predict(profile, option, stages, BANDWIDTH)
     worst = plan.peaks.index(max(plan.peaks))
-    names = [layer.name for layer in profile.layers[sum(stages[:worst]) :][: stages[worst]]]
+    start, end = _spans(stages)[worst]
+    names = [layer.name for layer in profile.layers[start:end]]
     kinds = sorted(plan.memory[worst].items(), key=lambda item: -item[1])
     mend = "use more workers" if len(names) > 1 else "break that layer up"
     if kinds[0][0] == "activations":

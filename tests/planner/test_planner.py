@@ -52,12 +52,12 @@ def gpt2():
     return as_sequential(tiny_gpt2(vocab_size=1000)), (inputs, targets), next_token_loss
 
 
-def assert_predicted(profile, work, optimizer, *choices, error=0.15):
+def assert_predicted(profile, work, optimizer, *choices, error=0.15, backend="local"):
     model, batch, loss_fn = work
-    plan = predict_plan(profile, *choices)
-    pipe = Pipeline(model, loss_fn=loss_fn, optimizer=optimizer, **plan.arguments)
-    updates = 2 + 2 * len(plan.peaks) // pipe.schedule.microbatches if pipe.schedule.asynchronous else 2
-    trace = pipe.fit([batch] * updates, memory=True, progress=False)
+    plan = predict_plan(profile, *choices, backend=backend)
+    with Pipeline(model, loss_fn=loss_fn, optimizer=optimizer, **plan.arguments) as pipe:
+        updates = 2 + 2 * len(plan.peaks) // pipe.schedule.microbatches if pipe.schedule.asynchronous else 2
+        trace = pipe.fit([batch] * updates, memory=True, progress=False)
     measured = [trace.memory[stage].peak for stage in range(len(plan.peaks))]
     assert plan.peaks == pytest.approx(measured, rel=error), plan.arguments
 
@@ -86,6 +86,26 @@ def test_every_copy_of_a_large_tied_weight_is_counted(choices):
     work = char_transformer(4000, width=16, context=2, tie_weights=True), tokens(4000, 1, 2), next_token_loss
     profile = profile_model(*work, ADAM, dtypes=[None])
     assert_predicted(profile, work, ADAM, *choices, error=0.05)
+
+
+@pytest.mark.parametrize("backend", ["local", "shm"])
+def test_every_borrower_of_a_weight_is_predicted_be_it_trained_or_frozen(backend):
+    tied = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256).requires_grad_(False))
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 256), tied, nn.Linear(256, 4)) for _ in range(3)))
+    work = model, (torch.randn(2, 4), torch.randint(4, (2,))), F.cross_entropy
+    profile = profile_model(*work, ADAM, microbatches=[1], dtypes=[None])
+    assert_predicted(profile, work, ADAM, [1, 1, 1], "async", error=0.05, backend=backend)
+
+
+def narrow():
+    """Its memory is all activations, and an activation more or less shows."""
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(4)))
+    return model, (torch.randn(1024, 16), torch.randint(16, (1024,))), F.cross_entropy
+
+
+def test_between_processes_a_stage_does_not_hold_what_it_has_sent():
+    profile = profile_model(*narrow(), ADAM, microbatches=[4], dtypes=[None])
+    assert_predicted(profile, narrow(), ADAM, [2, 2], "gpipe", 4, True, error=0.05, backend="shm")
 
 
 def test_deferred_weight_gradients_free_the_graph_as_they_grow():
@@ -219,6 +239,31 @@ def test_it_finds_a_plan_whenever_one_fits_and_is_about_as_fast_as_the_best_of_a
         pick_plan(profile, 3, budgets[0] - 1, schedules=[schedule])
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_tie_goes_to_the_plainest_plan(workers):
+    """The last layer has no weight gradients to defer, so with one micro-batch all take equally long."""
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    batch, hardest_first = (
+        (torch.ones(4, 8), torch.ones(4, 8)),
+        ["zero-bubble", "interleaved", "1f1b", "gpipe"],
+    )
+    profile = profile_model(model, batch, F.mse_loss, ADAM, microbatches=[1], dtypes=[None])
+    chosen = pick_plan(profile, workers, schedules=hardest_first).arguments
+    assert (chosen["schedule"], chosen["recompute"]) == ("gpipe", False)
+
+
+def test_a_lone_micro_batch_gains_by_deferring_where_that_overlaps_the_earlier_stage(profile):
+    def seconds(schedule):
+        return predict_plan(profile, [3, 3], schedule, bandwidth=math.inf).seconds
+
+    assert (seconds("gpipe"), seconds("zero-bubble")) == pytest.approx((18, 18 - 3))
+
+
+def test_a_plan_names_its_backend_unless_that_is_the_default(profile):
+    assert pick_plan(profile, 2, backend="gloo").arguments["backend"] == "gloo"
+    assert "backend" not in pick_plan(profile, 2).arguments
+
+
 def test_interleaved_stages_share_their_devices_budget(profile):
     roomy = pick_plan(profile, 2, schedules=["interleaved"])
     budget = roomy.peaks[0] + roomy.peaks[2] - 1
@@ -247,6 +292,8 @@ def test_a_budget_that_nothing_fits_says_what_is_too_big():
         (lambda p: pick_plan(p, 2, schedules="1f1b"), "schedules must be a list"),
         (lambda p: pick_plan(p, 2, schedules=["fast"]), "schedules"),
         (lambda p: pick_plan(p, 2, bandwidth=0), "bandwidth"),
+        (lambda p: pick_plan(p, 2, backend="wire"), "backend"),
+        (lambda p: predict_plan(p, [6], backend="wire"), "backend"),
         (lambda p: predict_plan(p, 2), "stages must list"),
         (lambda p: predict_plan(p, [6, 0]), "stages"),
         (lambda p: predict_plan(p, [3, 3], microbatches=2), "microbatches"),
