@@ -47,6 +47,10 @@ class Passes(NamedTuple):
     backward_peak: int  # with the new gradients
     accumulating_peak: int  # the same, when each is added to an older one at once
     split: Split
+    inner_backward_peak: (
+        int  # those two peaks again, when a later layer of the stage makes its output's gradient
+    )
+    inner_accumulating_peak: int
 
 
 class Update(NamedTuple):
@@ -79,7 +83,7 @@ def measure_passes(
 
     layer.zero_grad()
     leaves = map_tensors(_leaf, flow.value)
-    meter = MemoryMeter(lambda: {"gradients": [weight.grad for weight in layer.parameters()]}, device)
+    meter = _gradient_meter(layer, device)
     with meter, saved_tensors_hooks(note, lambda tensor: tensor):
         inputs = map_tensors(Tensor.clone, leaves)
         output = forward(inputs)
@@ -90,12 +94,10 @@ def measure_passes(
         saved.pop(key, None)
     forward_log, outputs = meter.log(), _storages(tensors_in(output))
     seeded = _seeded(output)
-    with meter:
-        torch.autograd.backward(*seeded)
-    log, turn = meter.log(), len(forward_log.times)
-    peak = max(log.total[turn:])
-    largest = max(_storages(weight.grad for weight in layer.parameters()).values(), default=0)
+    backward_peak, accumulating_peak = _backward_peaks(layer, meter, *seeded)
 
+    layer.zero_grad()
+    inner_backward_peak, inner_accumulating_peak = _measure_inner_backward(layer, forward, flow.value, device)
     layer.zero_grad()
     split = _measure_split(forward, flow.value, device)
     passes = Passes(
@@ -110,12 +112,43 @@ def measure_passes(
         unsaved_output=sum(size for key, size in outputs.items() if key not in saved | earlier),
         forward_peak=forward_log.peak,
         bare_forward_peak=_measure_bare_forward(forward, flow.value, device),
-        backward_peak=peak,
-        accumulating_peak=min(peak, max(log.by_kind["activations"][turn:]) + largest),
+        backward_peak=backward_peak,
+        accumulating_peak=accumulating_peak,
         split=split,
+        inner_backward_peak=inner_backward_peak,
+        inner_accumulating_peak=inner_accumulating_peak,
     )
     flags = [bool(_storages([tensor]).keys() & (saved | earlier)) for tensor in tensors_in(output)]
     return passes, Flow(map_tensors(_leaf, output), flags)
+
+
+def _gradient_meter(layer: nn.Module, device: torch.device) -> MemoryMeter:
+    return MemoryMeter(lambda: {"gradients": [weight.grad for weight in layer.parameters()]}, device)
+
+
+def _backward_peaks(
+    layer: nn.Module, meter: MemoryMeter, roots: list[Tensor], seeds: list[Tensor]
+) -> tuple[int, int]:
+    """The peak with new gradients, and the peak if each were added to an older one at once."""
+    turn = len(meter.log().times)
+    with meter:
+        torch.autograd.backward(roots, seeds)
+    log = meter.log()
+    peak = max(log.total[turn:])
+    largest = max(_storages(weight.grad for weight in layer.parameters()).values(), default=0)
+    return peak, min(peak, max(log.by_kind["activations"][turn:]) + largest)
+
+
+def _measure_inner_backward(
+    layer: nn.Module, forward: Callable[[Any], Any], value: Any, device: torch.device
+) -> tuple[int, int]:
+    """Inside a stage autograd alone holds the output and its gradient, and frees each as soon as it can."""
+    with _gradient_meter(layer, device) as meter:
+        output = forward(map_tensors(lambda tensor: _leaf(tensor).clone(), value))
+        # The product stands for the next layer. The gradient of a bare sum would take no room.
+        sums = [(tensor * 2).sum() for tensor in tensors_in(output) if tensor.requires_grad]
+        del output
+    return _backward_peaks(layer, meter, *_seeded(sums))
 
 
 def _measure_bare_forward(forward: Callable[[Any], Any], value: Any, device: torch.device) -> int:

@@ -101,9 +101,8 @@ def _grow_passes(layers: list[Layer], start: int, setting: Setting) -> Iterator[
         yield {**parts, "output": passes.output, "graph": graph, "forks": forks, "split backward": split}
 
         # Once a layer follows, this one's output is let go, and that output's gradient is the stage's own.
-        inside = below - passes.unsaved_output + passes.output
-        fresh = max(fresh, inside + passes.backward_peak)
-        accumulating = max(accumulating, inside + passes.accumulating_peak)
+        fresh = max(fresh, below + passes.inner_backward_peak)
+        accumulating = max(accumulating, below + passes.inner_accumulating_peak)
         split = max(split + passes.split.output_fork, passes.split.input_peak + passes.output)
         forks += passes.split.output_fork
         growth += passes.split.weight_growth - passes.split.output_fork

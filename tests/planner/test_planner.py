@@ -103,6 +103,12 @@ def narrow():
     return model, (torch.randn(1024, 16), torch.randint(16, (1024,))), F.cross_entropy
 
 
+@pytest.mark.parametrize("choices", [("1f1b", 1), ("gpipe", 4), ("async", 1, True)])
+def test_inside_a_stage_an_output_and_its_gradient_are_freed_early(choices):
+    profile = profile_model(*narrow(), ADAM, microbatches=[1, 4], dtypes=[None])
+    assert_predicted(profile, narrow(), ADAM, [1, 2, 1], *choices, error=0.03)
+
+
 def test_between_processes_a_stage_does_not_hold_what_it_has_sent():
     profile = profile_model(*narrow(), ADAM, microbatches=[4], dtypes=[None])
     assert_predicted(profile, narrow(), ADAM, [2, 2], "gpipe", 4, True, error=0.05, backend="shm")
