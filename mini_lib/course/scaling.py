@@ -6,6 +6,7 @@ link has the same speed, no latency and no other traffic. Averaging starts when 
 """
 
 import dataclasses
+import math
 import statistics
 from itertools import pairwise
 from time import perf_counter
@@ -19,7 +20,7 @@ from torch import nn
 from mini_lib.checks import check_count, check_positive
 from mini_lib.course.models import TransformerBlock, seeded
 from mini_lib.pipeline import Pipeline, Trace
-from mini_lib.schedule import Costs, Kind, make_schedule, simulate
+from mini_lib.schedule import Kind
 
 FLOAT = 4  # bytes
 SAVED_PER_BLOCK = 16  # a block keeps this many times its input for the backward pass
@@ -124,14 +125,11 @@ def project(job: Job, layout: Layout, machine: Machine) -> Projection:
 def update_seconds(
     stages: int, microbatches: int, forward: float, transfer: float, averaging: float
 ) -> float:
-    """The simulator's time for one update under 1F1B.
-
-    Each further round of `stages` micro-batches adds one trip there and back, so only the first is simulated.
-    """
-    rounds, first = divmod(microbatches - 1, stages)
-    costs = Costs(forward, 2 * forward, step=averaging, transfer=transfer)
-    round_trip = stages * 3 * forward + 2 * (stages - 1) * transfer
-    return simulate(make_schedule("1f1b", stages, first + 1), costs=costs).duration + rounds * round_trip
+    """The time of one update under 1F1B, as the simulator would find it. A backward takes two forwards."""
+    # After the first, a micro-batch adds a transfer each way to the longest path, bar one in every `stages`.
+    later = microbatches - 1
+    transfers = 2 * (stages - 1 + later - math.ceil(later / stages))
+    return 3 * forward * (microbatches + stages - 1) + transfers * transfer + averaging
 
 
 def count_microbatches(job: Job, layout: Layout) -> int:
@@ -176,9 +174,8 @@ def run(job: Job, layout: Layout, updates: int, *, backend: str = "local", memor
             cuts,
             F.mse_loss,
             torch.optim.Adam,
-            None,
-            "1f1b",
-            microbatches,
+            schedule="1f1b",
+            microbatches=microbatches,
             replicas=replicas,
             backend=backend,
         ) as pipe:

@@ -14,13 +14,12 @@ from mini_lib.viz.style import GREY, INDIGO, INK, MEMORY_COLOURS, PALE, WINE, ne
 from mini_lib.viz.widget import Widget
 
 GB = 1e9
-MOST_STAGES = 16  # simulating 32 would take longer than drawing
 TRAFFIC_COLOURS = {"across cuts": INDIGO, "averaging": WINE}
 
 
 def plot_layouts(job: Job, machine: Machine, gpus: int) -> Figure:
     """A row for each way to use all the GPUs. The throughput of one that does not fit in memory is pale."""
-    options = [layout for layout in layouts(job, gpus) if layout.stages <= MOST_STAGES]
+    options = layouts(job, gpus)
     if not options:
         raise ValueError(f"{gpus} GPUs cannot share {job.rows} rows equally. Use more rows, or fewer GPUs.")
     plans = [project(job, layout, machine) for layout in options]
@@ -43,6 +42,9 @@ def plot_layouts(job: Job, machine: Machine, gpus: int) -> Figure:
     never_waiting = gpus * machine.flops / (3 * job.forward_flops)
     by_fit = np.column_stack([rates * fits, rates * ~fits])
     _stack(speed, by_fit / 1000, [GREY, PALE], "thousand tokens a second", never_waiting / 1000)
+    if fits.any():  # neighbouring bars can differ by less than a pixel
+        fastest = options[by_fit[:, 0].argmax()]
+        _key(speed, {f"fastest that fits: {fastest}": INK})
 
     memory.set(ylim=(len(options) - 0.5, -0.5), yticks=[])
     for row, layout in enumerate(options):  # text draws much faster than ticks

@@ -64,7 +64,7 @@ def test_averaging_traffic_is_the_mean_of_what_workers_send(replicas, monkeypatc
     assert project(SMALL, Layout(2, replicas), Machine()).averaging_bytes == sum(sent) / (2 * replicas)
 
 
-def test_simulating_one_round_equals_simulating_them_all():
+def test_the_formula_for_an_update_equals_the_simulator():
     draw = random.Random(0)
     for _ in range(100):
         stages, microbatches = draw.randint(1, 8), draw.randint(1, 30)

@@ -30,6 +30,13 @@ def test_the_bars_follow_the_controls_and_are_labelled_as_a_projection():
     assert [colour == PALE.lower() for _, colour in bars(figure.axes[2])] == [True, False]
 
 
+def test_every_layout_has_a_row_and_the_fastest_that_fits_is_named():
+    memory, _, speed = apply(layout_widget(), link=300).axes
+    rows = [text.get_text() for text in memory.texts if text.get_text()[0].isdigit()]
+    assert rows == [str(Layout(stages, 256 // stages)) for stages in (1, 2, 4, 8, 16, 32)]
+    assert speed.texts[0].get_text() == f"fastest that fits: {Layout(2, 128)}"
+
+
 def test_too_few_rows_are_explained():
     with pytest.raises(ValueError, match="512 GPUs cannot share 8 rows"):
         plot_layouts(Job(rows=8), Machine(), 512)
