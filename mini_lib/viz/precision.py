@@ -31,35 +31,40 @@ SIZE_LIMITS = (-48, 40)
 def policy_figure(policies: Policies) -> Figure:
     """A row for each op: the dtype of its result on the CPU and on CUDA, and the error that it adds."""
     count = len(policies.cpu)
+    names = [
+        f"{op.module.replace('.branch', '')}:  {op.name}" if op.module else op.name for op in policies.cpu
+    ]
+    room_for_names = 0.25 + 0.06 * max(map(len, names))  # inches
     figure, (table, bars) = new_figure(
-        1, 2, size=(8, 1.3 + 0.23 * count), margins=(0.1, 0.25, 0.55, 0.5), spacing=(0.05, 0), grid=False,
-        width_ratios=(5, 3),
-    )  # fmt: skip
-    table.set(xlim=(0, 5), ylim=(count - 0.5, -0.5))
+        1,
+        2,
+        size=(8, 1.3 + 0.23 * count),
+        margins=(room_for_names, 0.25, 0.55, 0.5),
+        spacing=(0.08, 0),
+        grid=False,
+        width_ratios=(2, 3),
+    )
+    table.set(xlim=(0, 2), ylim=(count - 0.5, -0.5))
     table.set_axis_off()
     headings = ("CPU\n(measured)", f"CUDA\n({'measured' if policies.cuda_measured else 'traced'})")
     dtypes = [[op.outputs[0] for op in ops] for ops in (policies.cpu, policies.cuda)]
-    for left, heading, column in zip((3, 4), headings, dtypes, strict=True):
-        table.text(left + 0.47, -0.6, heading, ha="center", va="bottom", fontsize=9)
-        bar_colours = [dtype_colour(dtype) for dtype in column]
+    for left, (heading, column) in enumerate(zip(headings, dtypes, strict=True)):
+        table.text(left + 0.48, -0.6, heading, ha="center", va="bottom", fontsize=9)
+        colours = to_rgba_array([dtype_colour(dtype) for dtype in column])
         table.pcolormesh(
-            [left, left + 0.94],
-            np.arange(count + 1) - 0.5,
-            to_rgba_array(bar_colours)[:, None],
-            edgecolors="white",
+            [left, left + 0.96], np.arange(count + 1) - 0.5, colours[:, None], edgecolors="white"
         )
-    for row, op in enumerate(policies.cpu):
-        name = f"{op.module.replace('.branch', '')}:  {op.name}" if op.module else op.name
-        table.text(2.9, row, literal(name), ha="right", va="center", fontsize=8)
+    for row, name in enumerate(names):
+        table.text(-0.05, row, literal(name), ha="right", va="center", fontsize=8)
     shown = {str(dtype).removeprefix("torch."): dtype_colour(dtype) for column in dtypes for dtype in column}
     patches = [Patch(color=colour, label=name) for name, colour in sorted(shown.items())]
-    figure.legend(handles=patches, loc="lower right", bbox_to_anchor=(0.62, 0), ncols=2, frameon=False)
+    table.legend(handles=patches, loc="upper right", bbox_to_anchor=(1, 0), ncols=2, frameon=False)
 
     errors = [100 * (op.error or 0) for op in policies.cpu]
     bars.hlines(range(count), 0, errors, colors=[dtype_colour(dtype) for dtype in dtypes[0]], linewidth=9)
     bars.set(ylim=table.get_ylim(), yticks=[], xlim=(0, max(0.4, 1.05 * max(errors))))
     bars.set_xlabel("error against float32 (%)")
-    bars.set_title("What the op adds, on the CPU", fontsize=9, y=1)
+    bars.set_title("The error that the op adds, on the CPU", fontsize=9)
     return figure
 
 
@@ -89,7 +94,7 @@ def scaling_figure(study: GradientStudy, scale_power: int, batch_tokens: int) ->
     counts, edges = np.histogram(sizes, bins=SIZE_LIMITS[1] - SIZE_LIMITS[0], range=SIZE_LIMITS)
     shares = 100 * counts / len(sizes)
     top = max(shares.max(), 1)
-    left.stairs(shares, edges, fill=True, color=GREY)
+    left.stairs(shares, edges, fill=True, color=GREY, zorder=2)
     half = dtype_colour(torch.float16)
     left.axvspan(FLOAT16_LOW, FLOAT16_NORMAL, ymax=1.24 / 1.4, color=half, alpha=0.1, linewidth=0)
     left.axvspan(FLOAT16_NORMAL, FLOAT16_HIGH, ymax=1.24 / 1.4, color=half, alpha=0.25, linewidth=0)
@@ -99,7 +104,7 @@ def scaling_figure(study: GradientStudy, scale_power: int, batch_tokens: int) ->
     left.set(xlim=SIZE_LIMITS, ylim=(0, 1.4 * top), xticks=[-40, FLOAT16_LOW, FLOAT16_NORMAL, 0, 16, 32])
     left.set(xlabel="log2 of a scaled gradient's size", ylabel="share of gradients (%)")
     lost, infinite = 100 * np.mean(sizes <= FLOAT16_LOW), 100 * np.mean(sizes >= FLOAT16_HIGH)
-    left.set_title(f"In float16, {lost:.1f}% become zero and {infinite:.1f}% infinite", fontsize=10, y=1)
+    left.set_title(f"In float16, {lost:.1f}% become zero and {infinite:.1f}% infinite", fontsize=10)
 
     for name, errors in study.errors.items():
         curve = np.array([errors[study.power(each, batch_tokens)] for each in SCALE_POWERS])
@@ -112,7 +117,7 @@ def scaling_figure(study: GradientStudy, scale_power: int, batch_tokens: int) ->
     right.set(xlim=(-1, SCALE_POWERS[-1] + 1), ylim=(-3.7, 0.3))
     error = study.errors["float16"][power]
     verdict = f"is off by {100 * error:.2f}%" if math.isfinite(error) else "overflows"
-    right.set_title(f"float16 {verdict}", fontsize=10, y=1)
+    right.set_title(f"float16 {verdict}", fontsize=10)
     right.legend(loc=(0.52, 0.62), fontsize=9)
     return figure
 
