@@ -5,6 +5,7 @@ gradient is taken at the weights that the layer had `delay` updates ago. `torch.
 many remedies, rates, depths and seeds together, so Python's cost for each step is paid once.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Sequence
 
@@ -31,10 +32,12 @@ def sweep(runs: Iterable[Settings], task: Task | None = None) -> list[Progress]:
     True
     """
     runs, task = list(runs), task or fashion_task()
+    # One stage has no delay to remedy, so one synchronous run serves every method.
+    trained = [dataclasses.replace(run, method="synchronous") if run.stages == 1 else run for run in runs]
     results: dict[Settings, Progress] = {}
-    for members in _batchable(runs):
+    for members in _batchable(trained):
         results |= {run.settings: run for run in Ensemble(members, task).train_until(members[0].steps)}
-    return [results[run] for run in runs]
+    return [dataclasses.replace(results[same], settings=run) for run, same in zip(runs, trained, strict=True)]
 
 
 def race(

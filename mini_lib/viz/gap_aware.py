@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Generator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from mini_lib.course.sweep import race
 from mini_lib.course.tuning import by_settings, ranking
 from mini_lib.viz.controls import log_slider, multi_choice, option_slider, slider
 from mini_lib.viz.style import GREY, INK, METHOD_COLOURS, new_figure
-from mini_lib.viz.widget import RunWidget
+from mini_lib.viz.widget import Drawing, RunWidget
 
 METHOD_LABELS = {
     "synchronous": "synchronous",
@@ -37,7 +38,7 @@ OPTIMIZER_LABELS = {
 }
 LINE_STYLES = ("-", "--", ":", "-.")
 MOST_RUNS = 32
-PAUSES = (2, 20, 40, 60, 100, 150, 200, 250, 300, 350, 400)
+PAUSES = (2, 20, 40, 60, 100, 150, 200, 250, 300, 350, 400)  # the numbers of updates at which runs are scored
 
 
 def comparison_figure(runs: Sequence[Progress], microbatches: int = 8) -> Figure:
@@ -78,13 +79,16 @@ def comparison_figure(runs: Sequence[Progress], microbatches: int = 8) -> Figure
 
     updates = (0, max(settings.steps for settings in groups))
     loss.set(xlabel="update", ylabel="training loss (nats)", xlim=updates, ylim=(0.1, 30), yscale="log")
-    gap.set(xlabel="update", ylabel="gap on stage 0 (RMS)", xlim=updates, ylim=(1e-5, 1), yscale="log")
-    for panel, ticks in [(loss, (0.3, 1, 3, 10)), (gap, (0.001, 0.01, 0.1))]:
-        panel.minorticks_off()
-        panel.set_yticks(ticks, map(str, ticks))
+    gap.set(xlabel="update", ylabel="gap on stage 0 (RMS)", xlim=updates, ylim=(1e-7, 1), yscale="log")
     accuracy.set(xlabel="update", ylabel="test accuracy (%)", xlim=updates, ylim=(0, 90))
     timed.set(xlabel="pipeline time (simulated)", ylabel="test accuracy (%)", xlim=(0, longest), ylim=(0, 90))
+    loss.set_yticks([0.3, 1, 3, 10], ["0.3", "1", "3", "10"])
+    gap.set_yticks([1e-7, 1e-5, 1e-3, 0.1], ["1e-7", "1e-5", "0.001", "0.1"])
+    # The gap shrinks with the rate, which ends near zero.
+    gap.set_ylim(min([1e-5, *(size / 2 for run in runs for size in run.gaps if size > 0)]), 1)
     for panel in axes.flat:
+        panel.minorticks_off()
+        panel.locator_params("x", nbins=3)  # ticks are most of the cost of drawing
         # Left to place its labels, matplotlib measures every tick once more.
         panel.xaxis.set_label_coords(0.5, -0.15)
         panel.yaxis.set_label_coords(-0.18, 0.5)
@@ -95,6 +99,8 @@ def comparison_figure(runs: Sequence[Progress], microbatches: int = 8) -> Figure
 
 def _summary(settings: Settings, seeds: Sequence[Progress]) -> str:
     name = f"{OPTIMIZER_LABELS[settings.optimizer]}, {METHOD_LABELS[settings.method]}"
+    if not seeds[0].steps:
+        return name
     if diverged := sum(run.diverged for run in seeds):
         return f"{name}: {diverged} of {len(seeds)} diverged"
     return f"{name}: {np.mean([run.accuracy for run in seeds]):.1%}"
@@ -176,7 +182,7 @@ def compare(
     momentum: float,
     seeds: int,
     microbatches: int,
-) -> Generator[Figure, None, None]:
+) -> Generator[Drawing, None, None]:
     """Train each optimizer with each method on each seed, and yield the figure as it grows."""
     runs = [
         Settings(optimizer, method, stages, rate, momentum, PAUSES[-1], seed)
@@ -192,8 +198,9 @@ def compare(
         raise ValueError(
             f"That is {len(runs)} runs, and {MOST_RUNS} is the most. Tick less, or use fewer seeds."
         )
+    yield partial(comparison_figure, [Progress(run) for run in runs], microbatches)
     for progress in race(runs, PAUSES):
-        yield comparison_figure(progress, microbatches)
+        yield partial(comparison_figure, progress, microbatches)
 
 
 def remedies_widget() -> RunWidget:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Generator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -19,7 +20,7 @@ from mini_lib.schedule import Event, Kind, make_schedule, simulate
 from mini_lib.viz.controls import log_slider, option_slider, slider
 from mini_lib.viz.style import GREY, INK, METHOD_COLOURS, PALE, literal, new_figure
 from mini_lib.viz.timeline import action_legend, draw_timeline
-from mini_lib.viz.widget import RunWidget, Widget
+from mini_lib.viz.widget import Drawing, RunWidget, Widget
 
 GENTLE, STEEP = 0.2, 1.0  # the bowl's curvatures along x and y
 START = (-3.0, 1.0)
@@ -130,7 +131,7 @@ def gap_figure(trace: Trace, stages: int, steps: int) -> Figure:
         height_ratios=[2, 3],
     )
     above.plot(np.clip(trace.losses, None, FAR), color=METHOD_COLOURS["stale"], linewidth=1)
-    above.set(ylabel="loss (nats)", yscale="log", ylim=(0.3, 30))
+    above.set(ylabel="training loss (nats)", yscale="log", ylim=(0.3, 30))
     above.minorticks_off()
     above.set_yticks([0.3, 1, 3, 10, 30], ["0.3", "1", "3", "10", "30"])
     if trace.diverged:
@@ -151,14 +152,14 @@ def gap_figure(trace: Trace, stages: int, steps: int) -> Figure:
     return figure
 
 
-def watch_gaps(stages: int, rate: float, momentum: float, cap: float) -> Generator[Figure | None, None, None]:
+def watch_gaps(stages: int, rate: float, momentum: float, cap: float) -> Generator[Drawing, None, None]:
     """Train a stale pipeline on Fashion-MNIST, and yield the figure as it grows."""
+    yield partial(gap_figure, Trace(), stages, GAP_STEPS)
     settings, task = Settings("sgd", "stale", stages, rate, momentum, GAP_STEPS), fashion_task()
     pipe = make_pipeline(settings, task.model(settings.seed), max_delay=_max_delay(cap))
-    with contextlib.closing(pipe.iter_fit(task.batches(GAP_STEPS, settings.seed), every=10)) as traces:
+    with contextlib.closing(pipe.iter_fit(task.batches(GAP_STEPS, settings.seed), every=5)) as traces:
         for trace in traces:
-            due = trace.diverged or pipe.updates == 10 or pipe.updates % 50 == 0
-            yield gap_figure(trace, stages, GAP_STEPS) if due else None
+            yield partial(gap_figure, trace, stages, GAP_STEPS)
             if trace.diverged:
                 return
 

@@ -52,6 +52,12 @@ def test_a_lone_run_equals_pipeline_through_warm_up(task, method):
     assert_same(sweep([settings], task)[0], train(settings, task, every=40))
 
 
+def test_on_one_stage_every_method_equals_its_own_pipeline(task):
+    runs = [Settings(method=method, stages=1, steps=5) for method in METHODS]
+    for settings, run in zip(runs, sweep(runs, task), strict=True):
+        assert_same(run, train(settings, task))
+
+
 def test_results_keep_the_order_of_runs_that_cannot_share_an_ensemble(task):
     crowd = [Settings(rate=0.001 * (1 + n), steps=3) for n in range(MOST_IN_ENSEMBLE + 1)]
     odd = [Settings("adam", steps=3), Settings(momentum=0, steps=3), Settings(stages=1, steps=5), crowd[0]]

@@ -61,6 +61,11 @@ def test_a_diverged_seed_is_named_and_the_others_are_drawn():
     to_png(comparison_figure(runs[1:]))
 
 
+def test_the_gap_axis_reaches_down_to_the_smallest_gap():
+    run = scored(Settings(), 0.5).extended([1.0] * 10, 0.6, 3e-9)
+    assert 0 < comparison_figure([run, scored(Settings(method="stale"), 0.5)]).axes[1].get_ylim()[0] < 3e-9
+
+
 def test_the_map_puts_each_mean_in_its_cell():
     runs = [
         scored(Settings(rate=0.1, stages=2, seed=0), 0.6),

@@ -12,7 +12,7 @@ def test_every_control_redraws(make):
 
 
 def test_every_control_of_the_gap_run_works():
-    drive(gap_widget(), pictures=1)
+    drive(gap_widget(), pictures=2)
 
 
 def test_the_bowl_converges_below_the_edge_and_not_above():
