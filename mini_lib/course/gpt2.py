@@ -95,9 +95,8 @@ def load_gpt2(name: str = NAME) -> tuple[Any, Any]:
     def load(**options: Any) -> tuple[Any, Any]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         model = transformers.GPT2LMHeadModel.from_pretrained(name, dtype=torch.float32, **options)
-        tokenizer.pad_token = (
-            tokenizer.eos_token
-        )  # GPT-2 was trained without padding, and has no token for it
+        # GPT-2 was trained without padding, and has no token for it.
+        tokenizer.pad_token = tokenizer.eos_token
         return model.train(), tokenizer
 
     with _quietly(transformers.logging):

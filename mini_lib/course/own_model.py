@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mini_lib.course import gpt2
 from mini_lib.course.data import Batches
 from mini_lib.course.models import char_transformer
-from mini_lib.course.text import Vocabulary, generate, next_token_loss, token_batches
+from mini_lib.course.text import Vocabulary, evaluating, generate, next_token_loss, token_batches
 from mini_lib.pipeline import Pipeline
 
 # A short run sees a small part of a long text, and tokenising all of it would take longer than training.
@@ -28,7 +28,7 @@ class Size(NamedTuple):
     sampled: int  # tokens in a sample
 
 
-GPT2_ON_CPU = Size(rows=4, context=16, steps=6, lr=1e-4, sampled=20)
+GPT2_ON_CPU = Size(rows=4, context=16, steps=4, lr=1e-4, sampled=20)
 GPT2_ON_GPU = Size(rows=8, context=64, steps=100, lr=1e-4, sampled=60)
 
 
@@ -63,6 +63,12 @@ class Job:
     def held_out(self) -> Batches:
         """Windows from the end of the text, which training never sees."""
         return token_batches(self._held_out_tokens, 4 * self.size.rows, self.size.context, steps=1)
+
+    def held_out_loss(self, model: nn.Module, rows: int | None = None) -> float:
+        """The loss of `model` on the held-out windows, or on the first `rows` of them."""
+        inputs, targets = self.held_out()[0]
+        with evaluating(model):
+            return next_token_loss(model(inputs[:rows]), targets[:rows]).item()
 
     def optimizer(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
         # The fused step makes one pass over the weights and needs no scratch.

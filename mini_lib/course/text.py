@@ -1,11 +1,12 @@
 """Text to train on: where it comes from, its tokens and batches, the loss, and sampling."""
 
 import codecs
+import contextlib
 import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -151,7 +152,19 @@ def next_token_loss(output: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(output.flatten(0, -2), target.flatten())
 
 
-@torch.no_grad()
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients for a while. Each module then gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
 def generate(
     model: nn.Module, prompt: Tensor, length: int, *, context: int, temperature: float = 0.8, seed: int = 0
 ) -> Tensor:
@@ -167,16 +180,11 @@ def generate(
         raise ValueError(f"temperature must be 0 or more, not {temperature!r}.")
     device = next(model.parameters(), prompt).device
     generator = torch.Generator().manual_seed(seed)
-    modes = [(module, module.training) for module in model.modules()]
     tokens = prompt.cpu()
-    model.eval()
-    try:
+    with evaluating(model):
         for _ in range(length):
             scores = model(tokens[None, -context:].to(device))[0, -1].float().cpu()
             tokens = torch.cat([tokens, _draw(scores, temperature, generator)])
-    finally:
-        for module, training in modes:
-            module.training = training
     return tokens
 
 
@@ -186,20 +194,3 @@ def _draw(scores: Tensor, temperature: float, generator: torch.Generator) -> Ten
     if temperature == 0:
         return scores.argmax(0, keepdim=True)
     return torch.multinomial(((scores - scores.max()) / temperature).softmax(0), 1, generator=generator)
-
-
-def sample_text(
-    model: nn.Sequential,
-    vocabulary: Vocabulary,
-    prompt: str,
-    length: int = 200,
-    *,
-    temperature: float = 0.8,
-    seed: int = 0,
-) -> str:
-    """`prompt` followed by `length` characters from a model made by `char_transformer`."""
-    context = len(model.get_parameter("0.positions.weight"))
-    tokens = generate(
-        model, vocabulary.encode(prompt), length, context=context, temperature=temperature, seed=seed
-    )
-    return vocabulary.decode(tokens)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 
 from matplotlib.axes import Axes
@@ -29,7 +30,7 @@ from mini_lib.viz.style import (
     new_figure,
 )
 from mini_lib.viz.timeline import LEGEND_NAMES
-from mini_lib.viz.widget import RunWidget, Widget
+from mini_lib.viz.widget import Drawing, RunWidget, Widget
 
 MOST_WORKERS = 4
 ALLOWED = {"any synchronous": SYNCHRONOUS, "GPipe": ("gpipe",), "1F1B": ("1f1b",), "asynchronous": ("async",)}
@@ -120,7 +121,7 @@ def plot_check(runs: Mapping[str, tuple[Plan, Trace]]) -> Figure:
         bars = axes.bar(
             [s - 0.2 for s in stages], [p / MIB for p in predicted], 0.38, color=PALE, edgecolor=GREY
         )
-        axes.bar_label(bars, [f"{p / m - 1:+.1%}" for p, m in zip(predicted, measured, strict=True)])
+        axes.bar_label(bars, [f"{p / m - 1:+z.1%}" for p, m in zip(predicted, measured, strict=True)])
         others = axes.bar([s + 0.2 for s in stages], [m / MIB for m in measured], 0.38, color=INDIGO)
         axes.set(title=literal(title), xlabel="stage", xticks=stages)
         axes.margins(y=0.12)
@@ -135,17 +136,23 @@ def plot_check(runs: Mapping[str, tuple[Plan, Trace]]) -> Figure:
     return figure
 
 
-def plot_losses(losses: Sequence[float], steps: int, plan: Plan | None = None, note: str = "") -> Figure:
-    """The training loss so far."""
-    figure, axes = new_figure(size=(8, 3.2), margins=(0.8, 0.2, 0.55, 0.6))
-    method = "stale" if plan and plan.arguments["schedule"] == "async" else "synchronous"
-    axes.plot(range(1, len(losses) + 1), losses, color=METHOD_COLOURS[method], marker="o", markersize=3)
+def plot_losses(
+    losses: Sequence[float], steps: int, plan: Plan, probes: Mapping[int, float], note: str = ""
+) -> Figure:
+    """The training loss so far, and the `probes`: the loss on a few held-out rows, by the updates made."""
+    figure, axes = new_figure(size=(8, 3.5), margins=(0.8, 0.2, 0.55, 0.85))
+    colour = METHOD_COLOURS["stale" if plan.arguments["schedule"] == "async" else "synchronous"]
+    # A batch is scored before its update is made.
+    axes.plot(losses, ".--", color=GREY, linewidth=1, label="each training batch")
+    axes.plot(
+        list(probes), list(probes.values()), "o-", color=colour, markersize=4, label="a few held-out rows"
+    )
     if not all(map(math.isfinite, losses)):
         note = "diverged"
-    heading = f"stages {plan.arguments['stages']}, {describe(plan)}" if plan else ""
-    axes.set_title(f"{heading}\n{note}", fontsize=11)
-    axes.set(xlim=(0.5, steps + 0.5), xlabel="update", ylabel="training loss (nats a token)")
+    axes.set_title(f"stages {plan.arguments['stages']}, {describe(plan)}\n{note}", fontsize=11, pad=26)
+    axes.set(xlim=(-0.03 * steps, 1.03 * steps), xlabel="updates made", ylabel="loss (nats a token)")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.97), ncols=2, frameon=False)
     return figure
 
 
@@ -166,23 +173,30 @@ def tuning_widget(job: Job, profile: Profile) -> RunWidget:
 
     def run(
         workers: int, budget: float, schedules: tuple[str, ...], lr: float, steps: int
-    ) -> Iterator[Figure]:
+    ) -> Iterator[Drawing]:
         plan = pick_plan(profile, workers, budget, schedules=schedules)
-        yield plot_losses([], steps, plan)
+        yield partial(plot_losses, [], steps, plan, {})
+        # The starting point needs neither a copy of the model nor an optimizer, so it comes at once.
+        rows = math.ceil(job.size.rows / 2)
+        probes = {0: job.held_out_loss(job.model, rows)}
+        yield partial(plot_losses, [], steps, plan, probes)
         tuned = dataclasses.replace(job, size=job.size._replace(lr=lr))
         with tuned.pipeline(**plan.arguments) as pipe:
             for trace in pipe.iter_fit(job.batches(steps), every=max(1, steps // 25)):
-                yield plot_losses(trace.losses, steps, plan)
-            yield plot_losses(trace.losses, steps, plan, f"held-out loss {pipe.evaluate(job.held_out()):.2f}")
+                probes[pipe.updates] = job.held_out_loss(pipe.model, rows)
+                yield partial(plot_losses, trace.losses, steps, plan, probes)
+            note = (
+                f"held-out loss at the end, over all the held-out rows: {job.held_out_loss(pipe.model):.2f}"
+            )
+            yield partial(plot_losses, trace.losses, steps, plan, probes, note)
 
     steps = job.size.steps
+    lengths = [math.ceil(steps * 2.0**power) for power in range(-2, 5)]
     return RunWidget(
         run,
         **_plan_controls(profile),
         lr=log_slider("Learning rate", job.size.lr, job.size.lr / 10, job.size.lr * 10),
-        steps=option_slider(
-            "Updates", [max(1, round(steps * 2.0**power)) for power in range(-2, 5)], max(1, round(steps / 2))
-        ),
+        steps=option_slider("Updates", lengths, steps if steps < 10 else math.ceil(steps / 2)),
     )
 
 

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from mini_lib.course.models import char_transformer
 from mini_lib.course.own_model import Job, Size
@@ -54,5 +55,17 @@ def test_the_tuning_widget_trains_a_copy_at_the_chosen_rate(job, profile):
     assert all(map(torch.equal, before, job.model.parameters()))
 
 
-def test_a_diverged_run_is_marked():
-    assert "diverged" in plot_losses([1.0, math.nan], steps=2).axes[0].get_title()
+def test_the_tuning_widget_starts_from_the_untrained_models_held_out_loss(job, profile):
+    inputs, targets = job.held_out()[0]
+    expected = F.cross_entropy(job.model(inputs[:2]).transpose(1, 2), targets[:2]).item()
+    widget, shown = tuning_widget(job, profile), []
+    widget.picture.observe(lambda _: shown.append(widget.figure.axes[0].lines[1].get_xydata()), "value")
+    apply(widget)
+    assert shown[0].tolist() == [[0, pytest.approx(expected)]]
+    assert list(shown[-1][:, 0]) == [0, 1, 2, 3, 4] and shown[-1][-1, 1] < expected
+    assert job.model.training
+
+
+def test_a_diverged_run_is_marked(profile):
+    plan = predict_plan(profile, [2, 2])
+    assert "diverged" in plot_losses([1.0, math.nan], 2, plan, {}).axes[0].get_title()
