@@ -28,6 +28,7 @@ class Work(NamedTuple):
     batch: tuple[torch.Tensor, torch.Tensor]
     loss_fn: Callable[[Any, Any], torch.Tensor]
     plans: list[tuple[list[int], str, int, bool, torch.dtype | None]]
+    backend: str = "local"
 
 
 def run(device: torch.device) -> list[Row]:
@@ -55,6 +56,9 @@ def _workloads(device: torch.device) -> Iterator[Work]:
     yield Work("ResNet", small_resnet(), (torch.randn(32, 1, 14, 14), labels), F.cross_entropy, plans)
     transformer = char_transformer(100, blocks=4, dropout=0.1, tie_weights=True)
     yield Work("transformer", transformer, _tokens(8, 32), next_token_loss, plans)
+    wordy = char_transformer(4000, width=16, context=2, tie_weights=True)
+    plans = [([1, 3], "async", 1, False, None), ([2, 2], "async", 2, True, None)]
+    yield Work('a dominant tied weight on "shm"', wordy, _tokens(2, 2), next_token_loss, plans, "shm")
     try:
         pretrained, _ = gpt2.load_gpt2()
     except gpt2.Unavailable as why:
@@ -71,10 +75,10 @@ def _tokens(rows: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _error(work: Work, profile: Profile, *choices: Any) -> float:
-    plan = predict_plan(profile, *choices)
-    pipe = Pipeline(work.model, loss_fn=work.loss_fn, optimizer=torch.optim.AdamW, **plan.arguments)
-    updates = 2 * len(plan.peaks) + 1 if pipe.schedule.asynchronous else 2
-    trace = pipe.fit([work.batch] * updates, memory=True, progress=False)
+    plan = predict_plan(profile, *choices, backend=work.backend)
+    with Pipeline(work.model, loss_fn=work.loss_fn, optimizer=torch.optim.AdamW, **plan.arguments) as pipe:
+        updates = 2 * len(plan.peaks) + 1 if pipe.schedule.asynchronous else 2
+        trace = pipe.fit([work.batch] * updates, memory=True, progress=False)
     return max(abs(peak / trace.memory[stage].peak - 1) for stage, peak in enumerate(plan.peaks))
 
 

@@ -7,15 +7,12 @@ The first line of its docstring is its help.
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import import_module
+
+from mini_lib.cli import doctor, lab, train
 
 __all__ = ["main"]
 
-COMMANDS = [
-    "lab",
-    "train",
-    "doctor",
-]
+COMMANDS = {"lab": lab, "train": train, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,13 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="mini-lib", description="A course on training a model that is too big for one device."
     )
     subparsers = parser.add_subparsers(dest="command", required=True)
-    modules = {name: import_module(f"mini_lib.cli.{name}") for name in COMMANDS}
-    for name, module in modules.items():
+    for name, module in COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         module.add_arguments(subparsers.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
     try:
-        return modules[arguments.command].run(arguments)
+        return COMMANDS[arguments.command].run(arguments)
     except (ValueError, OSError) as error:
         print(f"mini-lib {arguments.command}:", *str(error).splitlines(), file=sys.stderr)
         return 1
