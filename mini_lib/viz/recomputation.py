@@ -49,7 +49,7 @@ def plot_memory(logs: Mapping[str, MemoryLog | None], *, one_run: bool = False) 
     columns = min(2, len(logs))
     rows = -(-len(logs) // columns)
     figure, _ = new_figure(
-        rows, columns, size=(8, 1.5 + 1.7 * rows), margins=(0.75, 0.2, 0.55, 0.7), spacing=(0.06, 0.25)
+        rows, columns, size=(8, 1.5 + 1.7 * rows), margins=(0.75, 0.2, 0.55, 0.7), spacing=(0.1, 0.25)
     )
     measured = [log for log in logs.values() if log is not None]
     first = min((log.times[0] for log in measured), default=0)

@@ -13,7 +13,7 @@ from matplotlib.text import Text
 from PIL import Image
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness, and two of Tol's.
-BLUE, SKY, GREEN, YELLOW = "#0072B2", "#56B4E9", "#009E73", "#F0E442"
+BLUE, SKY, GREEN = "#0072B2", "#56B4E9", "#009E73"
 ORANGE, VERMILION, PINK, INK = "#E69F00", "#D55E00", "#CC79A7", "#222222"
 INDIGO, WINE, GREY, PALE = "#332288", "#882255", "#888888", "#E6E6E6"
 
@@ -27,7 +27,6 @@ METHOD_COLOURS = {
     "prediction + Gap-Aware": GREEN,
     "Staleness-Aware": PINK,
 }
-SPARE_COLOURS = (INDIGO, WINE)
 ACTION_COLOURS = {"forward": SKY, "backward": ORANGE, "weight": GREEN, "step": INK}
 MEMORY_COLOURS = {
     "parameters": BLUE,
