@@ -146,13 +146,13 @@ def check_no_error(page: Page) -> None:
         raise AssertionError("The page shows an error:\n" + "\n".join(errors))
 
 
-def move_a_slider(widget: Locator) -> None:
-    """Move the first slider one notch, down if it can go down."""
+def move_a_slider(widget: Locator) -> str:
+    """Move the first slider one notch, down if it can go down. Returns the key that moves it back."""
     handle = widget.get_by_role("slider").first
-    at_bottom = float(handle.get_attribute("aria-valuenow") or 0) == float(
-        handle.get_attribute("aria-valuemin") or 0
-    )
-    handle.press("ArrowRight" if at_bottom else "ArrowLeft")
+    now, lowest = (float(handle.get_attribute(f"aria-value{end}") or 0) for end in ("now", "min"))
+    there, back = ("ArrowRight", "ArrowLeft") if now == lowest else ("ArrowLeft", "ArrowRight")
+    handle.press(there)
+    return back
 
 
 @contextlib.contextmanager

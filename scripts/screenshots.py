@@ -14,17 +14,24 @@ LOOKS = {
     "narrow": ("JupyterLab Light", 520),
     "light": ("JupyterLab Light", browser.WINDOW[0]),
 }
+SETTLING_MS = 500  # for the page to show what the kernel has sent
 
 
 def work(widget: Locator) -> None:
-    """Move a slider. Where there is a Run button, start a run, stop it, and then run to the end."""
+    """Move a slider and press any Run button. If the widget refuses the setting, move the slider back."""
+    sliders, error = widget.get_by_role("slider"), widget.locator(".mini-lib-error")
+    key_back = browser.move_a_slider(widget) if sliders.count() else None
+    finish(widget)
+    if key_back and error.count():
+        sliders.first.press(key_back)
+        expect(error).to_have_count(0)
+        finish(widget)
+    browser.check_no_error(widget.page)
+
+
+def finish(widget: Locator) -> None:
+    """Wait for the widget's answer. If it has a Run button, start a run, stop it, and then run to the end."""
     run, stop = browser.button(widget, "Run"), browser.button(widget, "Stop")
-    if widget.get_by_role("slider").count():
-        browser.move_a_slider(widget)
-        if "Budget" in widget.inner_text():
-            widget.get_by_role("slider").first.press(
-                "ArrowRight"
-            )  # one device fewer fits no plan, so go back
     if run.count():
         run.click()
         expect(widget).not_to_contain_text("Press Run")
@@ -34,7 +41,7 @@ def work(widget: Locator) -> None:
         expect(widget.locator(".mini-lib-error").or_(widget.get_by_text("Finished"))).to_be_visible()
     # The kernel answers in order, so after this it has also answered the slider.
     widget.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestKernelInfo()")
-    browser.check_no_error(widget.page)
+    widget.page.wait_for_timeout(SETTLING_MS)
 
 
 def photograph(page: Page, widgets: list[Locator], name: str, folder: Path) -> None:
