@@ -40,7 +40,9 @@ class Work(NamedTuple):
 def small() -> Work:
     with seeded(0):
         model = nn.Sequential(*[nn.Linear(64, 64) for _ in range(8)])
-        return Work(model, F.mse_loss, [(torch.randn(64, 64), torch.randn(64, 64)) for _ in range(300)])
+        batches = [(torch.randn(64, 64), torch.randn(64, 64)) for _ in range(4)]
+    # torch's ranks hold all their batches. Many distinct ones would swell the memory that this net stands for.
+    return Work(model, F.mse_loss, batches * 75)
 
 
 def transformer() -> Work:

@@ -4,11 +4,14 @@ A plain loop makes each once a step, and a pipeline once a stage. On small stage
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+NO_CONTEXT = nullcontext()
 
 
 def lean_backward(outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:

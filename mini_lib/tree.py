@@ -23,6 +23,9 @@ class Skeleton:
         self.tree = tree
 
 
+_LONE_TENSOR = Skeleton(Hole(0))
+
+
 def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     """Return `tree` with `fn(tensor)` in place of each tensor, and all else as it was.
 
@@ -43,6 +46,8 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 def flatten(tree: Any) -> tuple[list[Tensor], Skeleton]:
     """Take `tree` apart into its tensors and a skeleton that has a `Hole` for each."""
+    if isinstance(tree, Tensor):  # as at most cuts
+        return [tree], _LONE_TENSOR
     tensors: list[Tensor] = []
 
     def take(tensor: Tensor) -> Hole:
@@ -54,6 +59,8 @@ def flatten(tree: Any) -> tuple[list[Tensor], Skeleton]:
 
 def unflatten(tensors: Sequence[Any], skeleton: Skeleton) -> Any:
     """The inverse of `flatten`."""
+    if skeleton is _LONE_TENSOR:
+        return tensors[0]
     return map_leaves(lambda hole: tensors[hole.position], skeleton.tree, Hole)
 
 

@@ -1,25 +1,26 @@
-"""Nested values over a byte stream, such as the pipes between a worker and the process that started it."""
+"""Frames over a byte stream, such as the pipes between a worker and the process that started it.
 
-import struct
+A line of text gives each frame's topic and size, so a thread can sort frames without unpacking them.
+"""
+
 from collections.abc import Iterator
 from typing import IO, Any
 
 from mini_lib.comm import wire
 
-LENGTH = struct.Struct("<q")
 
-
-def write_frame(stream: IO[bytes], frame: Any) -> None:
-    stream.write(LENGTH.pack(len(frame)))
+def write_frame(stream: IO[bytes], topic: str, frame: Any) -> None:
+    stream.write(f"{topic} {len(frame)}\n".encode())
     stream.write(frame)
     stream.flush()
 
 
-def read_frames(stream: Any) -> Iterator[wire.Frame]:
-    """Frames, until the other end closes or dies."""
-    while len(length := stream.read(LENGTH.size)) == LENGTH.size:
-        memory = wire.scratch(LENGTH.unpack(length)[0])
+def read_frames(stream: Any) -> Iterator[tuple[str, Any]]:
+    """Topics and their frames' bytes, until the other end closes or dies."""
+    while (line := stream.readline().decode()).endswith("\n"):
+        topic, size = line.split()
+        memory = wire.scratch(int(size))
         if stream.readinto(memory) != len(memory):
             return
-        yield wire.Frame(memory)
+        yield topic, memory
         del memory

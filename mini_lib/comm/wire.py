@@ -125,3 +125,8 @@ def to_bytes(value: Any, by_value: bool = True) -> Any:
     memory = scratch(parcel.host_size)
     parcel.write(Frame(memory))
     return memory
+
+
+def from_bytes(memory: Any) -> Any:
+    """The inverse of `to_bytes`."""
+    return read(Frame(memory))

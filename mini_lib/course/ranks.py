@@ -1,15 +1,10 @@
 """Run a function from a notebook cell on several gloo ranks, as `torchrun` would run a script."""
 
-import os
 import pickle
 import sys
-import tempfile
 import threading
 import traceback
-import weakref
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from queue import Empty, SimpleQueue
 from time import monotonic
 from types import FrameType
 from typing import Any, Self
@@ -17,14 +12,12 @@ from typing import Any, Self
 import torch
 
 from mini_lib.checks import check_callable, check_count, check_positive
-from mini_lib.comm import wire
 from mini_lib.comm.code import dumps_with_code
 from mini_lib.pipeline.connect import join_on_loopback
-from mini_lib.pipeline.process import START_SECONDS, WorkerProcess, stop_all
+from mini_lib.pipeline.process import START_SECONDS, Crew
 from mini_lib.pipeline.serve import Server
 
 MOST_RANKS = 16
-Inbox = SimpleQueue[tuple[int, wire.Frame | None]]
 Stack = list[tuple[str, int, str]]  # file, line, function
 
 
@@ -49,7 +42,8 @@ class Ranks:
         if ranks > MOST_RANKS:
             raise ValueError(f"ranks must be at most {MOST_RANKS}, since each is a process; got {ranks}.")
         self.count = ranks
-        self.processes: list[WorkerProcess] = []
+        self._crew = Crew(__name__, ranks)
+        self.processes = self._crew.processes
 
     def __enter__(self) -> Self:
         return self
@@ -64,43 +58,30 @@ class Ranks:
         code = dumps_with_code(function)
         try:
             if not self.processes:
-                self._start()
+                self._crew.start()
+                self._ask("join", self.count, START_SECONDS)
             return self._ask("call", code, timeout)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        if self.processes:
-            self._stop()
-            self.processes = []
-
-    def _start(self) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="mini_lib-"))
-        self._inbox: Inbox = SimpleQueue()
-        self._stop = weakref.finalize(self, stop_all, self.processes, folder, os.getpid())
-        for rank in range(self.count):
-            self.processes.append(WorkerProcess(__name__, rank, folder, self._inbox))
-        self._ask("join", self.count, START_SECONDS)
+        self._crew.stop()
 
     def _ask(self, command: str, content: Any, timeout: float) -> list[Any]:
-        for process in self.processes:
-            process.send(command, content)
+        self._crew.send_all(command, content)
         results: dict[int, Any] = {}
         deadline = monotonic() + timeout
         while len(results) < self.count:
-            try:
-                rank, frame = self._inbox.get(timeout=0.1)
-            except Empty:
-                if monotonic() > deadline:
-                    raise self._timed_out(timeout, results) from None
-                continue
-            if frame is None:
-                raise RankError(f"Rank {rank} died with exit code {self.processes[rank].process.wait()}.")
-            kind, reply = wire.read(frame)
-            if kind == "failed":
-                raise RankError(f"Rank {rank} failed with {reply[0]}\n{_show(reply[1])}")
-            results[rank] = reply
+            match self._crew.receive(timeout=0.1):
+                case (rank, "done", result):
+                    results[rank] = result
+                case (rank, "died", exit_code):
+                    raise RankError(f"Rank {rank} died with exit code {exit_code}.")
+                case (rank, "failed", (error, stack)):
+                    raise RankError(f"Rank {rank} failed with {error}\n{_show(stack)}")
+                case None if monotonic() > deadline:
+                    raise self._timed_out(timeout, results)
         return [results[rank] for rank in range(self.count)]
 
     def _timed_out(self, timeout: float, results: dict[int, Any]) -> RankError:
@@ -110,14 +91,10 @@ class Ranks:
         silent = set(states) - set(results)
         for rank in silent:
             self.processes[rank].send("status")
-        while silent:
-            try:
-                rank, frame = self._inbox.get(timeout=2)
-            except Empty:
-                break
-            if frame is not None and (reply := wire.read(frame))[0] == "status":
-                states[rank] = f"is stuck at\n{_show(reply[1][:1])}"
-                silent.discard(rank)
+        while silent and (reply := self._crew.receive(timeout=2)):
+            if reply.topic == "status":
+                states[reply.rank] = f"is stuck at\n{_show(reply.content[:1])}"
+                silent.discard(reply.rank)
         lines = [f"Rank {rank} {state}" for rank, state in states.items()]
         return RankError("\n".join([f"Timed out after {timeout:g} s.", *lines]))
 

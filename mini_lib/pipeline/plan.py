@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -56,7 +57,12 @@ class Plan:
     def world(self) -> int:
         return self.schedule.workers * self.replicas
 
-    @property
+    @cached_property
+    def guarded(self) -> bool:
+        """Whether a step clips, or watches for overflow."""
+        return self.clip_norm is not None or self.autocast == torch.float16
+
+    @cached_property
     def agrees_on_norm(self) -> bool:
         """Whether each step waits for every stage's gradient norm: to clip by it, or to skip an overflow together."""
         clips = self.clip_norm is not None and self.clip_mode == "global"

@@ -1,14 +1,15 @@
-"""One worker process, as its parent sees it."""
+"""Worker processes, as their parent sees them."""
 
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
+import weakref
 from contextlib import suppress
-from pathlib import Path
-from queue import SimpleQueue
-from typing import Any
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
 
 from mini_lib.comm import wire
 from mini_lib.comm.stream import read_frames, write_frame
@@ -24,14 +25,53 @@ from {module} import main; main(requests, replies)
 """
 
 
+class Reply(NamedTuple):
+    rank: int
+    topic: str
+    content: Any
+
+
+class Crew:
+    """Processes that run `main` of one module, answer into one inbox, and stop together."""
+
+    def __init__(self, module: str, size: int) -> None:
+        self.module = module
+        self.size = size
+        self.processes: list[WorkerProcess] = []
+
+    def start(self) -> None:
+        in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+        folder = tempfile.mkdtemp(prefix="mini_lib-", dir=in_memory)
+        self._inbox: SimpleQueue[Reply] = SimpleQueue()
+        self._stop = weakref.finalize(self, _stop_all, self.processes, folder, os.getpid())
+        for rank in range(self.size):
+            self.processes.append(WorkerProcess(self.module, rank, folder, self._inbox))
+
+    def send_all(self, topic: str, content: Any = None) -> None:
+        for process in self.processes:
+            process.send(topic, content)
+
+    def receive(self, timeout: float) -> Reply | None:
+        """The next reply, if one comes in time. A process's last is "died", with its exit code."""
+        try:
+            rank, topic, frame = self._inbox.get(timeout=timeout)
+        except Empty:
+            return None
+        content = self.processes[rank].process.wait() if topic == "died" else wire.from_bytes(frame)
+        return Reply(rank, topic, content)
+
+    def stop(self) -> None:
+        if self.processes:
+            self._stop()
+            self.processes.clear()
+
+
 class WorkerProcess:
     """Threads do the reading and writing, so that a worker that hangs cannot hang its parent."""
 
-    def __init__(
-        self, module: str, rank: int, folder: Path, inbox: SimpleQueue[tuple[int, wire.Frame | None]]
-    ) -> None:
+    def __init__(self, module: str, rank: int, folder: str, inbox: SimpleQueue[Reply]) -> None:
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", PROGRAM.format(module=module), str(rank), str(folder)],
+            [sys.executable, "-P", "-u", "-c", PROGRAM.format(module=module), str(rank), folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ
@@ -45,8 +85,8 @@ class WorkerProcess:
         for thread in self.threads:
             thread.start()
 
-    def send(self, kind: str, content: Any = None) -> None:
-        self.outbox.put(wire.to_bytes((kind, content)))
+    def send(self, topic: str, content: Any = None) -> None:
+        self.outbox.put((topic, wire.to_bytes(content)))
 
     def stop(self) -> None:
         self.process.kill()
@@ -56,22 +96,23 @@ class WorkerProcess:
             if thread is not threading.current_thread():  # the garbage collector may call this on any thread
                 thread.join(timeout=1)
 
-    def _read(self, rank: int, inbox: SimpleQueue[tuple[int, wire.Frame | None]]) -> None:
+    def _read(self, rank: int, inbox: SimpleQueue[Reply]) -> None:
         assert self.process.stdout is not None
         with self.process.stdout as replies:
-            for frame in read_frames(replies):
-                inbox.put((rank, frame))
-        inbox.put((rank, None))
+            for topic, frame in read_frames(replies):
+                inbox.put(Reply(rank, topic, frame))
+                del frame  # it may be as large as the stage, and the next may be long in coming
+        inbox.put(Reply(rank, "died", None))
 
     def _write(self) -> None:
         assert self.process.stdin is not None
         with suppress(OSError), self.process.stdin as requests:  # the reader reports a death
-            for frame in iter(self.outbox.get, None):
-                write_frame(requests, frame)
-                del frame  # it may be as large as the stage
+            for message in iter(self.outbox.get, None):
+                write_frame(requests, *message)
+                del message
 
 
-def stop_all(processes: list[WorkerProcess], folder: Path, owner: int) -> None:
+def _stop_all(processes: list[WorkerProcess], folder: str, owner: int) -> None:
     if os.getpid() == owner:  # a forked DataLoader worker inherits the finalizer that calls this
         for process in processes:
             process.stop()

@@ -38,14 +38,14 @@ BACKEND_FLAGS = [
 class FeedHandle(NamedTuple):
     """Stands in a command for a `Feed`, which stays in the parent."""
 
-    number: int
+    topic: str  # of its batches, and of the requests for them
 
 
 class RemoteFeed:
     """Asks for the next batches while these run. Asking interrupts the stage, so quick ones come several at a time."""
 
     def __init__(self, ask: Callable[[int], None]) -> None:
-        self.deliveries: SimpleQueue[list[Any]] = SimpleQueue()
+        self.deliveries: SimpleQueue[Any] = SimpleQueue()
         self._ask = ask
         self._batches: deque[Any] = deque()
         self._asked_at, self._count = -math.inf, 1
@@ -54,7 +54,7 @@ class RemoteFeed:
         if not self._batches:
             if self._asked_at == -math.inf:
                 self._ask(1)
-            self._batches += self.deliveries.get()
+            self._batches += wire.from_bytes(self.deliveries.get())
             quick = monotonic() - self._asked_at < QUICK_SECONDS
             self._asked_at, self._count = monotonic(), min(2 * self._count, MOST_AHEAD) if quick else 1
             if self._batches[-1] is not None:
@@ -89,7 +89,7 @@ class Server:
         self.replies = replies
         self.reply_lock = threading.Lock()
         self.commands: SimpleQueue[Any] = SimpleQueue()
-        self.feeds: dict[int, RemoteFeed] = {}
+        self.feeds: dict[str, RemoteFeed] = {}
         self.worker: Worker | None = None
 
     @classmethod
@@ -99,17 +99,19 @@ class Server:
         server.serve()
 
     def listen(self, requests: IO[bytes]) -> None:
-        """Runs on a thread, so that it can report on a stage that is stuck, and notice that the parent has died."""
+        """Runs on a thread, so that it can report on a stage that is stuck, and notice that the parent has died.
+
+        It unpacks nothing. A thread's tensors would come from a heap of its own, which training cannot reuse.
+        """
         try:
-            for frame in read_frames(requests):
-                kind, content = wire.read(frame)
-                if kind == "status":
+            for topic, frame in read_frames(requests):
+                if topic == "status":
                     self.reply("status", self.status())
-                elif kind == "batch":
-                    self.feeds[content[0]].deliveries.put(content[1])
+                elif topic in self.feeds:
+                    self.feeds[topic].deliveries.put(frame)
                 else:
-                    self.commands.put((kind, content))
-                del frame, content  # they may be as large as the stage, and the next may be long in coming
+                    self.commands.put((topic, frame))
+                del frame  # it may be as large as the stage, and the next may be long in coming
         except Exception as error:
             self.report(error)
         finally:
@@ -119,14 +121,18 @@ class Server:
     def serve(self) -> None:
         while True:
             try:
-                self.reply("done", self.obey(*self.commands.get()))
+                self.reply("done", self.obey(*self.next_command()))
             except BaseException as error:  # stay alive, or the other stages would report errors of their own
                 self.report(error)
 
-    def obey(self, command: str, arguments: list[Any]) -> Any:
+    def next_command(self) -> tuple[str, Any]:
+        command, frame = self.commands.get()
+        return command, wire.from_bytes(frame)
+
+    def obey(self, command: str, arguments: Any) -> Any:
         if self.worker is None:
-            return self.start(*pickle.loads(arguments[0]))
-        arguments = [self.source(a.number) if isinstance(a, FeedHandle) else a for a in arguments]
+            return self.start(*pickle.loads(arguments))
+        arguments = [self.source(a.topic) if isinstance(a, FeedHandle) else a for a in arguments]
         return self.worker.comm.run(self.worker.perform(command, *arguments))
 
     def start(self, plan: Any, parts: Any, backend: str, apply_settings: Callable[[], None]) -> None:
@@ -140,14 +146,14 @@ class Server:
         place(parts, plan, plan.replica_of(self.rank))
         self.worker = Worker(plan, comm, parts)
 
-    def source(self, number: int) -> Source:
+    def source(self, topic: str) -> Source:
         """Batches from the parent, asked for ahead of time."""
-        if self.rank == 0 and number not in self.feeds:
-            self.feeds[number] = RemoteFeed(lambda count: self.reply("more", (number, count)))
+        if self.rank == 0 and topic not in self.feeds:
+            self.feeds[topic] = RemoteFeed(partial(self.reply, topic))
 
         def next_batch() -> Any:
-            if (batch := self.feeds[number].take()) is None:
-                del self.feeds[number]
+            if (batch := self.feeds[topic].take()) is None:
+                del self.feeds[topic]
             return batch
 
         return next_batch
@@ -167,10 +173,10 @@ class Server:
             (self.worker and self.worker.doing, text),
         )
 
-    def reply(self, kind: str, content: Any) -> None:
-        frame = wire.to_bytes((kind, content), by_value=False)
+    def reply(self, topic: str, content: Any) -> None:
+        frame = wire.to_bytes(content, by_value=False)
         with self.reply_lock:
-            write_frame(self.replies, frame)
+            write_frame(self.replies, topic, frame)
 
 
 main = Server.main

@@ -1,22 +1,16 @@
 """Workers in processes of their own, started and watched by the user's process."""
 
-import os
-import tempfile
-import weakref
 from collections.abc import Sequence
-from pathlib import Path
-from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
 from torch import nn
 
-from mini_lib.comm import wire
 from mini_lib.comm.code import dumps_with_code
 from mini_lib.pipeline.backend import Arguments, Backend, StageError
 from mini_lib.pipeline.batches import Feed
 from mini_lib.pipeline.plan import Plan
-from mini_lib.pipeline.process import START_SECONDS, WorkerProcess, stop_all
+from mini_lib.pipeline.process import START_SECONDS, Crew
 from mini_lib.pipeline.serve import FeedHandle, Server, torch_settings
 
 
@@ -26,11 +20,9 @@ class SpawnedBackend(Backend):
     def __init__(self, plan: Plan, parts: Sequence[nn.Module], backend: str) -> None:
         super().__init__(plan, parts)
         self.backend = backend
-        self.processes: list[WorkerProcess] = []
-        self.feeds: dict[int, Feed] = {}
-        self.kept: list[
-            dict[str, Any]
-        ] = []  # the updaters' states at the last pull, from which new workers go on
+        self.crew = Crew(Server.__module__, plan.world)
+        self.feeds: dict[str, Feed] = {}
+        self.kept: list[dict[str, Any]] = []  # the updaters' states at the last pull, for new workers
 
     def pull(self) -> None:
         tensors, self.kept = dict(enumerate(self._collect("tensors"))), super().updaters()
@@ -49,18 +41,15 @@ class SpawnedBackend(Backend):
         self.kept = list(states)
 
     def close(self) -> None:
-        if self.processes:
-            self.stop()
-            self.processes, self.feeds = [], {}
+        self.crew.stop()
+        self.feeds = {}
 
     def _run(self, command: str, arguments: Arguments) -> list[Any]:
         try:
-            if not self.processes:
+            if not self.crew.processes:
                 self._start()
-            for rank, process in enumerate(self.processes):
-                process.send(
-                    command, [self._handle(a) if isinstance(a, Feed) else a for a in arguments(rank)]
-                )
+            for rank, process in enumerate(self.crew.processes):
+                process.send(command, list(map(self._stand_in, arguments(rank))))
             return self._await_results(self.plan.timeout)
         except BaseException:
             self.close()
@@ -68,13 +57,9 @@ class SpawnedBackend(Backend):
 
     def _start(self) -> None:
         payloads = [self._payload(rank) for rank in range(self.plan.world)]
-        in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-        folder = Path(tempfile.mkdtemp(prefix="mini_lib-", dir=in_memory))
-        self.inbox: SimpleQueue[tuple[int, wire.Frame | None]] = SimpleQueue()
-        self.stop = weakref.finalize(self, stop_all, self.processes, folder, os.getpid())
-        for rank, payload in enumerate(payloads):
-            self.processes.append(WorkerProcess(Server.__module__, rank, folder, self.inbox))
-            self.processes[rank].send("start", [payload])
+        self.crew.start()
+        for process, payload in zip(self.crew.processes, payloads, strict=True):
+            process.send("start", payload)
         self._await_results(max(self.plan.timeout, START_SECONDS))
         if self.kept:
             super().load_updaters(self.kept)
@@ -96,9 +81,12 @@ class SpawnedBackend(Backend):
                 f'holds something that cannot be pickled ({error}). Take that out, or use backend="local".'
             ) from error
 
-    def _handle(self, feed: Feed) -> FeedHandle:
-        self.feeds[id(feed)] = feed
-        return FeedHandle(id(feed))
+    def _stand_in(self, argument: Any) -> Any:
+        if not isinstance(argument, Feed):
+            return argument
+        handle = FeedHandle(f"feed-{id(argument)}")
+        self.feeds[handle.topic] = argument
+        return handle
 
     def _await_results(self, timeout: float) -> list[Any]:
         """Feed rank 0 and watch all the workers, until each has answered."""
@@ -106,44 +94,42 @@ class SpawnedBackend(Backend):
         statuses: dict[int, tuple[int, str]] = {}
         knock_on = None  # a broken connection, whose cause should come soon
         last_progress = monotonic()
-        while len(results) < len(self.processes):
-            try:
-                rank, frame = self.inbox.get(timeout=min(1, timeout / 4))
-            except Empty:
+        while len(results) < self.plan.world:
+            if (reply := self.crew.receive(timeout=min(1, timeout / 4))) is None:
                 if knock_on or monotonic() - last_progress > timeout:
-                    raise knock_on or self._timed_out(statuses, results) from None
-                for process in self.processes:
-                    process.send("status")
+                    raise knock_on or self._timed_out(statuses, results)
+                self.crew.send_all("status")
                 continue
-            if frame is None:
-                code = self.processes[rank].process.wait()
-                raise StageError(
-                    f"The process of {self.plan.name_of(rank)} died with exit code {code}.{_hint(code)}"
-                )
-            kind, content = wire.read(frame)
-            if kind == "status":
+            rank, topic, content = reply
+            if topic == "status":
                 unchanged = rank in statuses and statuses[rank][0] == content[0]
                 statuses[rank] = content
                 if unchanged:
                     continue
-            elif kind == "more":
-                self._feed(*content)
-            elif kind == "done":
+            elif topic in self.feeds:
+                self._feed(topic, count=content)
+            elif topic == "done":
                 results[rank] = content
+            elif topic == "died":
+                raise self._died(rank, exit_code=content)
             else:
                 knock_on = StageError(f"{content[0] or self.plan.name_of(rank)} failed with {content[1]}")
-                if kind == "failed":
+                if topic == "failed":
                     raise knock_on
             last_progress = monotonic()
         return [results[rank] for rank in range(len(results))]
 
-    def _feed(self, number: int, count: int) -> None:
-        batches = [self.feeds[number]()]
+    def _feed(self, topic: str, count: int) -> None:
+        batches = [self.feeds[topic]()]
         while len(batches) < count and batches[-1] is not None:
-            batches.append(self.feeds[number]())
-        self.processes[0].send("batch", (number, batches))
+            batches.append(self.feeds[topic]())
+        self.crew.processes[0].send(topic, batches)
         if batches[-1] is None:
-            del self.feeds[number]
+            del self.feeds[topic]
+
+    def _died(self, rank: int, exit_code: int) -> StageError:
+        hint = " It was killed, perhaps for want of memory." if exit_code == -9 else ""
+        return StageError(f"The process of {self.plan.name_of(rank)} died with exit code {exit_code}.{hint}")
 
     def _timed_out(self, statuses: dict[int, tuple[int, str]], results: dict[int, Any]) -> StageError:
         lines = [
@@ -155,7 +141,3 @@ class SpawnedBackend(Backend):
         return StageError(
             "\n".join([headline, *lines, "If an action really takes that long, raise timeout."])
         )
-
-
-def _hint(exit_code: int) -> str:
-    return " It was killed, perhaps for want of memory." if exit_code == -9 else ""

@@ -9,8 +9,9 @@ A stage knows no rank and no schedule. It is told a micro-batch's delay, and cho
 """
 
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from itertools import compress
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from mini_lib.comm.transfer import to_device
-from mini_lib.lean import lean_backward
+from mini_lib.lean import NO_CONTEXT, lean_backward
 from mini_lib.optim.remedy import add_gradient
 from mini_lib.pipeline.plan import Plan
 from mini_lib.pipeline.randomness import reseed
@@ -67,7 +68,8 @@ class Flight:
     share: float
     delay: int
     objective: Objective | None = None
-    inputs: Any = None  # Activations, whose tensors are the leaves of the graph
+    inputs: list[Tensor] = field(default_factory=list)  # the leaves of the graph
+    skeleton: Any = None  # how the inputs are nested
     seen: Version = field(default_factory=dict)  # a copy of the forward's weights, if anything needs one
     graph_weights: Version = field(default_factory=dict)  # the weights that the backward runs on
     outputs: list[Tensor] | None = None  # those that need a gradient; None while they await a replay
@@ -91,30 +93,30 @@ class Stage:
     def forward(self, microbatch: int, flight: Flight, inputs: Activations, replay: bool) -> Activations:
         """Run the layers. With `replay`, keep only the inputs, and run them again in the backward pass."""
         self.flights[microbatch] = flight
-        flight.inputs = self._leaves(inputs)
+        self._take_in(flight, inputs)
         flight.seen = self.weights_for(flight.delay)
-        flight.graph_weights = flight.seen if self.plan.stash else {}
-        run_on = flight.seen
-        context: Any = nullcontext()
+        flight.graph_weights = (flight.seen if self.plan.stash else {}) | self.borrowed
         if replay:
             flight.buffers = {name: buffer.clone() for name, buffer in self.layers.named_buffers()}
             # Unlike no_grad, this still shows which outputs need a gradient, and runs the same kernels.
-            context = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
+                output = self.weights.run(flight.seen | self.borrowed, self._compute, flight)
         elif flight.delay and not self.plan.stash:
-            run_on = flight.graph_weights = self.weights.aliases()
-            context = self.weights.overwritten(flight.seen if self.plan.predict else {})
-        if self.borrowed:
-            run_on, flight.graph_weights = run_on | self.borrowed, flight.graph_weights | self.borrowed
-        with context:
-            tensors, skeleton = flatten(self.weights.run(run_on, self._compute, flight, self.layers))
+            flight.graph_weights = self.weights.aliases() | self.borrowed
+            with self.weights.overwritten(flight.seen if self.plan.predict else {}):
+                output = self.weights.run(flight.graph_weights, self._compute, flight)
+        else:
+            output = self.weights.run(flight.graph_weights, self._compute, flight)
+
+        tensors, skeleton = flatten(output)
         if not tensors and flight.objective is None and self.weights.trainable:
             raise TypeError(
-                f"A stage returned a {type(skeleton.tree).__name__} in which no tensor can be found, so no "
+                f"A stage returned a {type(output).__name__} in which no tensor can be found, so no "
                 "gradient could come back. Pass tensors across a cut, in tuples, dicts or dataclasses."
             )
-        if not replay:
-            flight.outputs = [tensor for tensor in tensors if tensor.requires_grad]
-        return Activations([t.detach() for t in tensors], skeleton, [t.requires_grad for t in tensors])
+        need_gradient = [tensor.requires_grad for tensor in tensors]
+        flight.outputs = None if replay else list(compress(tensors, need_gradient))
+        return Activations(list(map(Tensor.detach, tensors)), skeleton, need_gradient)
 
     def backward(
         self, microbatch: int, gradients: list[Tensor | None] | None, lent: Version, defer: bool = False
@@ -128,14 +130,14 @@ class Stage:
         if flight.outputs is None:
             flight.outputs = [tensor for tensor in tensors_in(self._replay(flight)) if tensor.requires_grad]
         if gradients is None:
-            gradients = [
-                torch.full_like(loss, flight.share) * self.updater.loss_scale() for loss in flight.outputs
-            ]
-        outputs = [
-            out for out, gradient in zip(flight.outputs, gradients, strict=True) if gradient is not None
-        ]
-        seeds = [to_device(gradient, self.device) for gradient in gradients if gradient is not None]
-        leaves = [leaf for leaf in flight.inputs.tensors if leaf.requires_grad]
+            weight = flight.share * self.updater.loss_scale()
+            gradients = [torch.full_like(loss, weight) for loss in flight.outputs]
+        outputs, seeds = [], []
+        for output, gradient in zip(flight.outputs, gradients, strict=True):
+            if gradient is not None:
+                outputs.append(output)
+                seeds.append(to_device(gradient, self.device))
+        leaves = [leaf for leaf in flight.inputs if leaf.requires_grad]
 
         # The weights are swapped in again because a checkpointed layer runs its forward in here.
         if defer:
@@ -160,13 +162,11 @@ class Stage:
     def evaluate(self, flight: Flight, inputs: Activations) -> Activations:
         """A forward pass in evaluation mode that leaves nothing behind."""
         modes = {module: module.training for module in self.layers.modules()}
-        flight.inputs = self._leaves(inputs)
+        self._take_in(flight, inputs)
         try:
             self.layers.eval()
             with torch.no_grad():
-                return Activations.of_data(
-                    self.weights.run(self.borrowed, self._compute, flight, self.layers)
-                )
+                return Activations.of_data(self.weights.run(self.borrowed, self._compute, flight))
         finally:
             for module, mode in modes.items():
                 module.training = mode
@@ -194,9 +194,7 @@ class Stage:
             "gradients": [weight.grad for weight in [*self.weights.trainable, *self.borrowed.values()]],
             "optimizer state": tensors_in(self.updater.state_dict()),
             "stashed weights": [weight for flight in flights for weight in flight.seen.values()],
-            "activations": [
-                tensor for flight in flights if flight.inputs for tensor in flight.inputs.tensors
-            ],
+            "activations": [tensor for flight in flights for tensor in flight.inputs],
         }
 
     def tensors(self) -> dict[str, Tensor]:
@@ -210,20 +208,19 @@ class Stage:
         self.borrowed = {}
         self.updater.zero_grad()
 
-    def _leaves(self, inputs: Activations) -> Activations:
-        leaves = []
+    def _take_in(self, flight: Flight, inputs: Activations) -> None:
+        flight.skeleton = inputs.skeleton
         for tensor, needs_gradient in zip(inputs.tensors, inputs.need_gradient, strict=True):
             # Between processes a strided slice arrives dense. It must here too, for the same rounding.
             dense = tensor if tensor.is_sparse or tensor.is_contiguous() else tensor.clone()
-            leaves.append(to_device(dense, self.device).requires_grad_(needs_gradient))
-        return Activations(leaves, inputs.skeleton, inputs.need_gradient)
+            flight.inputs.append(to_device(dense, self.device).requires_grad_(needs_gradient))
 
-    def _compute(self, flight: Flight, layers: Callable[[Any], Any]) -> Any:
+    def _compute(self, flight: Flight, layers: Callable[[Any], Any] | None = None) -> Any:
         reseed(self.device, flight.seed)
         # A first layer that works in place must not write to a leaf, nor to what a replay will need.
-        inputs = unflatten([leaf.clone() for leaf in flight.inputs.tensors], flight.inputs.skeleton)
+        inputs = unflatten(list(map(Tensor.clone, flight.inputs)), flight.skeleton)
         with self._autocast():
-            output = layers(inputs)
+            output = (layers or self.layers.forward)(inputs)
             if flight.objective is None:
                 return output
             if not flight.share:  # the mean over no targets is NaN, and would spoil the batch's loss
@@ -239,7 +236,7 @@ class Stage:
         return self.weights.run(flight.graph_weights, self._compute, flight, on_copies)
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.plan.autocast) if self.plan.autocast else nullcontext()
+        return torch.autocast(self.device.type, self.plan.autocast) if self.plan.autocast else NO_CONTEXT
 
     def _collect_gradients(self, version: Version, lent: Version) -> None:
         """Updates land on the live weights, whichever version found the gradient."""

@@ -5,16 +5,13 @@ import math
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, SupportsFloat
-
-from torch import Tensor
+from typing import Any
 
 from mini_lib.memory import MemoryLog
+from mini_lib.pipeline.recorder import Report
 from mini_lib.schedule import Event, Kind, Timeline
 
 CHROME_FORMAT_VERSION = 1
-MOST_UNREAD = 1000
-GAP = Event._fields.index("gap")
 
 
 @dataclass(repr=False)
@@ -73,7 +70,7 @@ class Trace:
         }
         Path(path).write_text(json.dumps(document, allow_nan=False), encoding="utf-8")
 
-    def _add(self, reports: list["Report"]) -> None:
+    def _add(self, reports: list[Report]) -> None:
         """Join what the workers report at one weight version."""
         for batch in range(len(self.losses), reports[0].version):
             self.losses.append(sum(report.losses.get(batch, 0.0) for report in reports))
@@ -100,50 +97,3 @@ def _chrome_span(event: Event) -> dict[str, Any]:
         "dur": (event.end - event.start) * 1e6,
         "args": details,
     }
-
-
-class Report(NamedTuple):
-    """What a worker has done since its last report."""
-
-    version: int
-    rows: list[Any]
-    losses: dict[int, float]  # by batch
-    memory: dict[int, MemoryLog]
-
-
-class Recorder:
-    """A worker's part of a trace. Reading a tensor waits for its accelerator, so that is done seldom, in bulk."""
-
-    def __init__(self, on_accelerator: bool) -> None:
-        self.rows: list[list[Any]] = []  # the fields of each event
-        self._losses: list[list[Any]] = []  # batch, share, loss
-        self._unread: list[tuple[list[Any], int]] = []
-        self._most_unread = MOST_UNREAD if on_accelerator else 0
-
-    def add_gap(self, gap: SupportsFloat) -> None:
-        """To the latest event."""
-        self.rows[-1][GAP] = gap
-        self._read_later(self.rows[-1], GAP)
-
-    def add_loss(self, batch: int, loss: Tensor, share: float) -> None:
-        self._losses.append([batch, share, loss.clone()])  # it may be a view of a large buffer
-        self._read_later(self._losses[-1], 2)
-
-    def report(self, version: int, memory: dict[int, MemoryLog]) -> Report:
-        self._read()
-        losses: dict[int, float] = {}
-        for batch, share, loss in self._losses:
-            losses[batch] = losses.get(batch, 0.0) + share * loss
-        report = Report(version, self.rows, losses, memory)
-        self.rows, self._losses = [], []
-        return report
-
-    def _read_later(self, row: list[Any], column: int) -> None:
-        self._unread.append((row, column))
-        if len(self._unread) > self._most_unread:
-            self._read()
-
-    def _read(self) -> None:
-        for row, column in self._unread:
-            row[column] = float(row[column])
-        self._unread.clear()

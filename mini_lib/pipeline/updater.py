@@ -1,6 +1,6 @@
 """From a stage's gradients to its next weights: remedy, unscale, clip, step."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from mini_lib.lean import lean_step
+from mini_lib.lean import NO_CONTEXT, lean_step
 from mini_lib.optim import WeightPredictor
 from mini_lib.optim.remedy import Remedy, parameters_of
 from mini_lib.pipeline.guards import LossScale, StaleNorms, clip, squared_norm
@@ -47,7 +47,7 @@ class Updater:
     def arriving(self, forward_weights: Version, delay: int, share: float) -> AbstractContextManager[None]:
         """Surrounds a backward pass, so that a remedy sees each micro-batch's gradient on its own."""
         if self.remedy is None or not delay:
-            return nullcontext()
+            return NO_CONTEXT
         return self.remedy.stale(
             forward_weights or None, delay=delay, share=share, loss_scale=self.loss_scale()
         )
@@ -68,12 +68,12 @@ class Updater:
         if self.scale:
             self.scale.current = news[1]
 
-    def measure(self) -> Tensor | None:
-        """Unscale the gradients, and return their squared norm if a guard needs it. Overflow makes it infinite."""
+    def measure(self) -> Tensor:
+        """Unscale the gradients, and return their squared norm for the guards. Overflow makes it infinite."""
         gradients = self._gradients()
         if self.scale and gradients:
             torch._foreach_div_(gradients, self.scale.in_force())
-        return squared_norm(gradients, self.device) if self.scale or self.plan.clip_norm else None
+        return squared_norm(gradients, self.device)
 
     def step(self, own_norm: Tensor | None, agreed_norm: Tensor | None) -> bool:
         """Update the weights, given squared norms: this stage's, and the model's if the stages have agreed on it.

@@ -27,7 +27,7 @@ class Gap(NamedTuple):
     elements: int
 
     def __float__(self) -> float:
-        return math.hypot(*map(float, self.norms)) / math.sqrt(self.elements)
+        return math.hypot(*map(Tensor.item, self.norms)) / math.sqrt(self.elements)
 
 
 class Weights:
@@ -80,8 +80,7 @@ class Weights:
 
     def gap(self, version: Version) -> Gap:
         """How far the live weights are from `version`."""
-        with torch.no_grad():
-            return Gap(list(map(torch.dist, version, version.values())), self._elements)
+        return Gap([torch.dist(live.data, old.data) for live, old in version.items()], self._elements)
 
 
 def read_tensors(layers: nn.Module) -> dict[str, Tensor]:

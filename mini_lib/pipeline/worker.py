@@ -4,15 +4,14 @@ Its commands are tasks (see `comm.base`): at `yield` it waits for a message, and
 """
 
 from collections import deque
-from collections.abc import Generator, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import astuple
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from mini_lib.comm.base import Comm, Label, Task
+from mini_lib.comm.base import Comm, Label, T, Task
 from mini_lib.memory import MemoryMeter
 from mini_lib.optim.remedy import add_gradient
 from mini_lib.pipeline.batches import Microbatch
@@ -20,8 +19,8 @@ from mini_lib.pipeline.dealing import Source, deal
 from mini_lib.pipeline.evaluation import Metric, Score, evaluate
 from mini_lib.pipeline.peers import Activity, Peers
 from mini_lib.pipeline.plan import Plan
+from mini_lib.pipeline.recorder import Recorder, Report
 from mini_lib.pipeline.stage import Activations, Flight, Objective, Stage
-from mini_lib.pipeline.trace import Recorder, Report
 from mini_lib.pipeline.weights import LayerState
 from mini_lib.schedule import Action, Kind
 
@@ -67,18 +66,15 @@ class Worker:
 
     def begin(self, start: Start) -> None:
         self.start = start
-        self.clock = perf_counter() if start.clock is None else start.clock
         self.row = self.plan.schedule.unroll(self.row_number)
         self.todo: deque[Action] = deque()
         self.more_batches = True
         self.version = 0
-        self.microbatches: dict[int, tuple[int, Microbatch]] = {}  # each with its place in its batch
-        self.recorder = Recorder(any(stage.device.type != "cpu" for stage in self.stages.values()))
-        metered = start.memory and self.replica == 0
-        self.meters: dict[int, Any] = {
-            index: MemoryMeter(stage.holdings, stage.device) if metered else nullcontext()
-            for index, stage in self.stages.items()
-        }
+        self.batches: dict[int, tuple[int, list[Microbatch]]] = {}  # each with its first micro-batch's number
+        on_accelerator = any(stage.device.type != "cpu" for stage in self.stages.values())
+        self.recorder = Recorder(self.row_number, self.replica, start.clock or perf_counter(), on_accelerator)
+        metered = self.stages if start.memory and self.replica == 0 else {}
+        self.meters = {index: MemoryMeter(stage.holdings, stage.device) for index, stage in metered.items()}
         self.reset()
 
     def reset(self) -> None:
@@ -103,8 +99,7 @@ class Worker:
                 self._weight(action)
             else:
                 yield from self._step(action)
-        logs = {index: meter.log() for index, meter in self.meters.items() if isinstance(meter, MemoryMeter)}
-        return self.recorder.report(self.version, logs)
+        return self.recorder.report(self.version, {i: meter.log() for i, meter in self.meters.items()})
 
     def evaluate(self, source: Source, metric: Metric | None, seed: int) -> Task[Score]:
         return evaluate(list(self.peers.values()), source, metric, seed)
@@ -137,71 +132,69 @@ class Worker:
             self.more_batches = False
             self.todo += self.row.flush()
         else:
-            self.microbatches.update(enumerate(enumerate(parts), start=self.row.microbatches))
+            self.batches[self.row.batches] = self.row.microbatches, parts
             self.todo += self.row.add_batch(len(parts))
 
     def _forward(self, action: Action) -> Task[None]:
         _, number, index, batch = action
-        stage, peers = self.stages[index], self.peers[index]
-        place, part = self.microbatches[number]
-        delay = batch - self.version
+        plan, stage, peers = self.plan, self.stages[index], self.peers[index]
+        first, parts = self.batches[batch]
+        part, delay = parts[number - first], batch - self.version
         if index == 0:
             inputs = Activations.of_data(part.inputs)
         else:
             inputs, news = yield peers.message(index - 1, "activations", number)
-            stage.updater.hear_from_previous(news)
-        if self.plan.ties:
-            turn = number if self.plan.schedule.asynchronous else batch
+            if news:
+                stage.updater.hear_from_previous(news)
+        if plan.ties:
+            turn = number if plan.schedule.asynchronous else batch
             yield from peers.share_tied_weights(turn, delay, version=(self.version, delay))
 
         began = perf_counter()
-        flight = Flight(self._seed(index, self.start.updates + batch, place), part.share, delay)
+        # Nothing else goes into the seed, so neither the schedule nor the backend can change a dropout mask.
+        seed = hash((self.start.seed, self.replica, index, self.start.updates + batch, number - first))
+        flight = Flight(seed, part.share, delay)
         if index == self.last_stage:
-            flight.objective = Objective(self.plan.loss_fn, part.target)
+            flight.objective = Objective(plan.loss_fn, part.target)
         # Where the backward comes next, a replay would save no memory.
-        backward_is_next = bool(self.todo) and self.todo[0] == (Kind.BACKWARD, number, index, batch)
-        replay = self.plan.recompute and not backward_is_next
-        with self.meters[index]:
-            outputs = stage.forward(number, flight, inputs, replay)
+        replay = plan.recompute and not (self.todo and self.todo[0] == action._replace(kind=Kind.BACKWARD))
+        outputs = self._metered(index, stage.forward, number, flight, inputs, replay)
         if index == self.last_stage:
             if part.share:
                 self.recorder.add_loss(batch, outputs.tensors[0], part.share)
-            self._record(action, began, delay)
+            self.recorder.add(action, began, self.version, delay)
         else:
-            self._record(action, began, delay, sent=outputs.tensors)
-            peers.send(index + 1, "activations", number, (outputs, stage.updater.news_for_next()))
+            self.recorder.add(action, began, self.version, delay, outputs.tensors)
+            news = plan.guarded and stage.updater.news_for_next()
+            peers.send(index + 1, "activations", number, (outputs, news))
 
     def _backward(self, action: Action) -> Task[None]:
         _, number, index, _ = action
-        stage, peers = self.stages[index], self.peers[index]
+        plan, stage, peers = self.plan, self.stages[index], self.peers[index]
         gradients = None
         if index != self.last_stage:
             gradients, news = yield peers.message(index + 1, "gradients", number)
-            stage.updater.hear_from_next(news)
+            if news:
+                stage.updater.hear_from_next(news)
         # A remedy needs a tied weight's gradient micro-batch by micro-batch. Otherwise once a batch will do.
-        tied_now = self.plan.ties and self.plan.schedule.asynchronous
+        tied_now = plan.ties and plan.schedule.asynchronous
         lent = (yield from peers.collect_tied_gradients(number)) if tied_now else {}
 
-        began = perf_counter()
+        began, defer = perf_counter(), index in plan.schedule.split_stages
         delay, version = stage.flights[number].delay, stage.flights[number].graph_weights
-        with self.meters[index]:
-            gap = stage.gap(number)
-            gradients = stage.backward(
-                number, gradients, lent, defer=index in self.plan.schedule.split_stages
-            )
-        self._record(action, began, delay, sent=gradients)
-        if gap is not None:
-            self.recorder.add_gap(gap)
+        gap = self._metered(index, stage.gap, number)
+        gradients = self._metered(index, stage.backward, number, gradients, lent, defer)
+        self.recorder.add(action, began, self.version, delay, gradients, gap)
         if tied_now:
             peers.return_tied_gradients(number, version)
         if index > 0:
-            peers.send(index - 1, "gradients", number, (gradients, stage.updater.news_for_previous()))
+            news = plan.guarded and stage.updater.news_for_previous()
+            peers.send(index - 1, "gradients", number, (gradients, news))
 
     def _weight(self, action: Action) -> None:
         began = perf_counter()
-        with self.meters[action.stage]:
-            self.stages[action.stage].finish(action.microbatch)
-        self._record(action, began, delay=0)
+        self._metered(action.stage, self.stages[action.stage].finish, action.microbatch)
+        self.recorder.add(action, began, self.version)
 
     def _step(self, action: Action) -> Task[None]:
         """All of this worker's stages go through each exchange together, since they may wait for each other."""
@@ -215,7 +208,7 @@ class Worker:
         if plan.replicas > 1:
             for peers in self.peers.values():
                 yield from peers.join_replicas(batch)
-        norms = {index: stage.updater.measure() for index, stage in self.stages.items()}
+        norms = {i: stage.updater.measure() for i, stage in self.stages.items()} if plan.guarded else {}
         if plan.agrees_on_norm:
             for index, peers in self.peers.items():
                 peers.publish_norm(batch, norms[index])
@@ -223,25 +216,14 @@ class Worker:
             self.activity.stage = index
             agreed = (yield from self.peers[index].total_norm(batch)) if plan.agrees_on_norm else None
             began = perf_counter()
-            with self.meters[index]:
-                skipped = stage.step(norms[index], agreed)
-            self._record(Action(Kind.STEP, action.microbatch, index, batch), began, delay=0, skipped=skipped)
+            skipped = self._metered(index, stage.step, norms.get(index), agreed)
+            own = action if index == action.stage else action._replace(stage=index)
+            self.recorder.add(own, began, self.version, skipped=skipped)
         self.version += 1
-        last_place, _ = self.microbatches[action.microbatch]
-        for place in range(last_place + 1):
-            del self.microbatches[action.microbatch - place]
+        del self.batches[batch]
 
-    def _seed(self, stage: int, update: int, place: int) -> int:
-        """Nothing else goes into it, so neither the schedule nor the backend can change a dropout mask."""
-        return hash((self.start.seed, self.replica, stage, update, place))
-
-    def _record(
-        self, action: Action, began: float, delay: int, sent: Any = (), skipped: bool = False
-    ) -> None:
-        size = 0
-        for tensor in sent:
-            size += 0 if tensor is None else tensor.numel() * tensor.itemsize
-        start, end = began - self.clock, perf_counter() - self.clock
-        self.recorder.rows.append(
-            [*action, self.row_number, start, end, self.version, delay, None, size, self.replica, skipped]
-        )
+    def _metered(self, stage: int, function: Callable[..., T], *arguments: Any) -> T:
+        if not self.meters:
+            return function(*arguments)
+        with self.meters[stage]:
+            return function(*arguments)
