@@ -12,7 +12,7 @@ from mini_lib import GapAware, Pipeline
 from mini_lib.course.data import batches, fashion_mnist
 from mini_lib.course.models import residual_mlp
 
-ROUNDS = 7
+ROUNDS = 15
 FLAT = 1.15  # timings here wander by about this much
 
 

@@ -27,7 +27,7 @@ from mini_lib.pipeline import Trace
 from mini_lib.schedule import Costs, make_schedule, simulate
 
 MICROBATCHES = 4
-ROUNDS = 7
+ROUNDS = 11
 sgd = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
 
 

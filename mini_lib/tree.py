@@ -23,9 +23,6 @@ class Skeleton:
         self.tree = tree
 
 
-_LONE_TENSOR = Skeleton(Hole(0))
-
-
 def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     """Return `tree` with `fn(tensor)` in place of each tensor, and all else as it was.
 
@@ -44,10 +41,10 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return flatten(tree)[0]
 
 
-def flatten(tree: Any) -> tuple[list[Tensor], Skeleton]:
-    """Take `tree` apart into its tensors and a skeleton that has a `Hole` for each."""
-    if isinstance(tree, Tensor):  # as at most cuts
-        return [tree], _LONE_TENSOR
+def flatten(tree: Any) -> tuple[list[Tensor], Skeleton | None]:
+    """Take `tree` apart into its tensors and a skeleton with a `Hole` for each. A lone tensor needs none."""
+    if isinstance(tree, Tensor):
+        return [tree], None
     tensors: list[Tensor] = []
 
     def take(tensor: Tensor) -> Hole:
@@ -57,9 +54,9 @@ def flatten(tree: Any) -> tuple[list[Tensor], Skeleton]:
     return tensors, Skeleton(map_leaves(take, tree, Tensor))
 
 
-def unflatten(tensors: Sequence[Any], skeleton: Skeleton) -> Any:
+def unflatten(tensors: Sequence[Any], skeleton: Skeleton | None) -> Any:
     """The inverse of `flatten`."""
-    if skeleton is _LONE_TENSOR:
+    if skeleton is None:
         return tensors[0]
     return map_leaves(lambda hole: tensors[hole.position], skeleton.tree, Hole)
 

@@ -1,7 +1,12 @@
 """The interface between workers."""
 
-from collections.abc import Generator
+import os
+from collections.abc import Callable, Generator
+from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
+
+CORES = os.cpu_count() or 1
+SPIN_SECONDS = 0.002
 
 
 class Label(NamedTuple):
@@ -70,6 +75,14 @@ class Comm:
     def _take(self, source: int) -> tuple[Label, Any]:
         """The next message from `source`, in the order of sending."""
         raise NotImplementedError
+
+
+def stay_awake(arrived: Callable[[], Any], workers: int) -> None:
+    """Poll for a while before blocking: to wake a sleeping core takes longer than a small stage's pass."""
+    if os.name == "posix" and workers <= CORES:
+        until = perf_counter() + SPIN_SECONDS
+        while not arrived() and perf_counter() < until:
+            os.sched_yield()
 
 
 class PeerLostError(ConnectionError):

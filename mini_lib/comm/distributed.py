@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mini_lib.comm import wire
-from mini_lib.comm.base import Comm, Label, PeerLostError
+from mini_lib.comm.base import Comm, Label, PeerLostError, stay_awake
 
 # In a frame's heading: its size, the bytes that follow on the device, and how many messages the sender has had back.
 STAMP = struct.Struct("<qqq")
@@ -105,8 +105,10 @@ class DistributedComm(Comm):
         if not link.received:
             self.to_post += [(source, 0), (source, 1)]
         self._post_receives()
+        heading = link.frames[slot].bytes
+        stay_awake(lambda: STAMP.unpack_from(heading, wire.SPARE)[0], self.group.size())
         _call(link.posted.popleft().wait)
-        size, device_size, acknowledged = STAMP.unpack_from(link.frames[slot].bytes, wire.SPARE)
+        size, device_size, acknowledged = STAMP.unpack_from(heading, wire.SPARE)
         if size > len(link.frames[slot]):
             link.frames[slot] = _frame(size)
             _call(_call(self.group.recv, [link.frames[slot].tensor], source, OVERSIZE_TAG).wait)
@@ -117,6 +119,7 @@ class DistributedComm(Comm):
             group = self.direct_groups[source, self.rank]
             _call(_call(group.recv, [frame.on_device[:device_size]], source, 0).wait)
         message = wire.read(frame)
+        STAMP.pack_into(frame.bytes, wire.SPARE, 0, 0, 0)  # so that the next arrival shows
         self.to_post.append((source, slot))
         link.received += 1
         # gloo cannot say whether a send has finished, but the peer has just said so.

@@ -16,10 +16,9 @@ import torch
 from torch import Tensor
 
 from mini_lib.comm import wire
-from mini_lib.comm.base import Comm, Label, PeerLostError
+from mini_lib.comm.base import Comm, Label, PeerLostError, stay_awake
 
 FREE, FULL = 0, 1
-SPIN_SECONDS = 0.002
 
 
 class Slot(wire.Frame):
@@ -52,7 +51,6 @@ class SharedMemoryComm(Comm):
         self.outgoing: dict[int, list[Slot]] = {peer: [] for peer in self.bells}
         self.incoming: dict[tuple[int, int], Slot] = {}
         self.files_made = 0
-        self.may_spin = os.name == "posix" and world <= (os.cpu_count() or 1)
 
     def _post(self, to: int, label: Label, value: Any) -> None:
         parcel = wire.Parcel((tuple(label), value), self.direct)
@@ -75,9 +73,10 @@ class SharedMemoryComm(Comm):
             raise PeerLostError(f"worker {to} has gone") from error
 
     def _take(self, source: int) -> tuple[Label, Any]:
+        bell = self.bells[source]
         try:
-            self._spin(self.bells[source])
-            index, path, on_device = pickle.loads(self.bells[source].recv_bytes())
+            stay_awake(lambda: select.select([bell], [], [], 0)[0], workers=len(self.bells) + 1)
+            index, path, on_device = pickle.loads(bell.recv_bytes())
         except (EOFError, OSError) as error:
             raise PeerLostError(f"worker {source} has gone") from error
         if path is not None:
@@ -88,12 +87,6 @@ class SharedMemoryComm(Comm):
         message = wire.read(slot)
         slot.mark(FREE)
         return message
-
-    def _spin(self, bell: Any) -> None:
-        """Waking a core that has gone to sleep takes longer than a small stage's pass, so stay awake a while."""
-        until = time.perf_counter() + SPIN_SECONDS
-        while self.may_spin and not select.select([bell], [], [], 0)[0] and time.perf_counter() < until:
-            os.sched_yield()
 
     def _new_slot(self, parcel: wire.Parcel, old: Slot | None) -> tuple[Path, Slot]:
         self.files_made += 1

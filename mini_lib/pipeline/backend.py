@@ -25,6 +25,7 @@ class StageError(RuntimeError):
 
 class Backend:
     shares_clock = True
+    reads_ahead = False
 
     def __init__(self, plan: Plan, parts: Sequence[nn.Module]) -> None:
         self.plan = plan

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from itertools import combinations
 from pathlib import Path
 
@@ -27,6 +28,12 @@ def join_on_loopback(folder: Path, rank: int, world: int) -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
 
 
+def keep_to_own_core(rank: int, world: int) -> None:
+    """With no core to spare, Linux answers gloo's wake-ups by moving two workers onto one. Bind later threads too."""
+    if sys.platform == "linux" and len(cores := sorted(os.sched_getaffinity(0))) == world:
+        os.sched_setaffinity(0, [cores[rank]])
+
+
 def connect_distributed(plan: Plan, backend: str, timeout: float) -> DistributedComm:
     """This process's end of the network. torch.distributed must be initialised."""
     comm = DistributedComm(
@@ -48,7 +55,7 @@ def send_window(plan: Plan) -> int:
     stages_per_worker = max(len(plan.stages_of(rank)) for rank in range(schedule.workers))
     per_step = 2 * stages_per_worker**2 + 3 * stages_per_worker  # norms, and the replicas' sums and buffers
     evaluation = schedule.workers + 1  # the batches that are dealt before the first score is taken
-    return (depth + 1) * per_microbatch + per_step + evaluation
+    return (depth + 1) * per_microbatch + per_step + evaluation + 1  # and a batch that is dealt early
 
 
 def busy_links(plan: Plan) -> set[tuple[int, int]]:

@@ -220,9 +220,8 @@ class Pipeline:
         feed = Feed(batches, partial(cut, **parts, count=count, training=True))
         trace = Trace()
         self._push()
-        start = Start(
-            self._seed, self.updates, perf_counter() if self._workers.shares_clock else None, memory
-        )
+        clock = perf_counter() if self._workers.shares_clock else None
+        start = Start(self._seed, self.updates, clock, memory, self._workers.reads_ahead)
         self._call("begin", start)
         self._fit = start
         try:

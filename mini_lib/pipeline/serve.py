@@ -1,6 +1,5 @@
 """The life of a worker process that a `Pipeline` has started: obey commands until the parent goes."""
 
-import math
 import os
 import pickle
 import shutil
@@ -23,12 +22,12 @@ from mini_lib.comm.base import Comm, PeerLostError
 from mini_lib.comm.shm import SharedMemoryComm
 from mini_lib.comm.stream import read_frames, write_frame
 from mini_lib.pipeline.backend import place
-from mini_lib.pipeline.connect import LONGEST_TIMEOUT, connect_distributed, join_on_loopback
+from mini_lib.pipeline.connect import LONGEST_TIMEOUT, connect_distributed, join_on_loopback, keep_to_own_core
 from mini_lib.pipeline.dealing import Source
 from mini_lib.pipeline.worker import Worker
 
-QUICK_SECONDS = 0.1
-MOST_AHEAD = 8
+SECONDS_AHEAD = 0.25
+MOST_AHEAD = 32
 BACKEND_FLAGS = [
     *("cudnn.deterministic", "cudnn.benchmark", "cudnn.conv.fp32_precision"),
     *("cuda.matmul.fp32_precision", "mkldnn.matmul.fp32_precision"),
@@ -42,21 +41,23 @@ class FeedHandle(NamedTuple):
 
 
 class RemoteFeed:
-    """Asks for the next batches while these run. Asking interrupts the stage, so quick ones come several at a time."""
+    """Asks for the next batches while these run. Asking interrupts the stage, so quick ones come many at a time."""
 
     def __init__(self, ask: Callable[[int], None]) -> None:
         self.deliveries: SimpleQueue[Any] = SimpleQueue()
         self._ask = ask
         self._batches: deque[Any] = deque()
-        self._asked_at, self._count = -math.inf, 1
+        self._asked_at: float | None = None
+        self._count = 1
 
     def take(self) -> Any:
         if not self._batches:
-            if self._asked_at == -math.inf:
+            if self._asked_at is None:
                 self._ask(1)
             self._batches += wire.from_bytes(self.deliveries.get())
-            quick = monotonic() - self._asked_at < QUICK_SECONDS
-            self._asked_at, self._count = monotonic(), min(2 * self._count, MOST_AHEAD) if quick else 1
+            quick = self._asked_at is not None and monotonic() - self._asked_at < SECONDS_AHEAD
+            self._count = min(2 * self._count, MOST_AHEAD) if quick else max(self._count // 2, 1)
+            self._asked_at = monotonic()
             if self._batches[-1] is not None:
                 self._ask(self._count)
         return self._batches.popleft()
@@ -141,6 +142,7 @@ class Server:
         if backend == "shm":
             comm = SharedMemoryComm(self.rank, plan.world, self.folder, plan.home_of(self.rank))
         else:
+            keep_to_own_core(self.rank, plan.world)
             join_on_loopback(self.folder, self.rank, plan.world)
             comm = connect_distributed(plan, backend, LONGEST_TIMEOUT)  # the parent keeps the time
         place(parts, plan, plan.replica_of(self.rank))

@@ -17,6 +17,8 @@ from mini_lib.pipeline.serve import FeedHandle, Server, torch_settings
 class SpawnedBackend(Backend):
     """The workers start at the first command. After a failure or `close`, the next command starts new ones."""
 
+    reads_ahead = True
+
     def __init__(self, plan: Plan, parts: Sequence[nn.Module], backend: str) -> None:
         super().__init__(plan, parts)
         self.backend = backend

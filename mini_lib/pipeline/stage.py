@@ -33,7 +33,7 @@ class Activations(NamedTuple):
     """A value as it crosses a cut: without its graph, but remembering which tensors had one."""
 
     tensors: list[Tensor]
-    skeleton: Skeleton
+    skeleton: Skeleton | None
     need_gradient: list[bool]
 
     @classmethod
@@ -69,7 +69,7 @@ class Flight:
     delay: int
     objective: Objective | None = None
     inputs: list[Tensor] = field(default_factory=list)  # the leaves of the graph
-    skeleton: Any = None  # how the inputs are nested
+    skeleton: Skeleton | None = None  # how the inputs are nested
     seen: Version = field(default_factory=dict)  # a copy of the forward's weights, if anything needs one
     graph_weights: Version = field(default_factory=dict)  # the weights that the backward runs on
     outputs: list[Tensor] | None = None  # those that need a gradient; None while they await a replay

@@ -32,6 +32,7 @@ class Start(NamedTuple):
     updates: int  # before this fit
     clock: float | None  # the time that counts as 0, or None for a worker's own clock
     memory: bool
+    read_ahead: bool  # whether a batch may be taken before the one ahead of it has been learnt
 
 
 class Worker:
@@ -69,6 +70,7 @@ class Worker:
         self.row = self.plan.schedule.unroll(self.row_number)
         self.todo: deque[Action] = deque()
         self.more_batches = True
+        self.deals_early = start.read_ahead and self.comm.rank == 0 and not self.plan.schedule.asynchronous
         self.version = 0
         self.batches: dict[int, tuple[int, list[Microbatch]]] = {}  # each with its first micro-batch's number
         on_accelerator = any(stage.device.type != "cpu" for stage in self.stages.values())
@@ -85,7 +87,7 @@ class Worker:
     def train(self, source: Source, until: float) -> Task[Report]:
         """Walk the row until this fit has made `until` updates, or has run out of batches."""
         while self.version < until and (self.todo or self.more_batches):
-            if not self.todo:
+            if not self.todo or (self.deals_early and self._awaits_last_gradient(until)):
                 yield from self._extend_row(source)
                 continue
             action = self.todo.popleft()
@@ -124,6 +126,10 @@ class Worker:
     def load_layers(self, states: Mapping[int, LayerState]) -> None:
         for index, state in states.items():
             state.apply(self.stages[index].layers)
+
+    def _awaits_last_gradient(self, until: float) -> bool:
+        """With only a backward and the step to go, rank 0 is idle, and can deal the next batch for free."""
+        return len(self.todo) == 2 and self.more_batches and self.version + 1 < until
 
     def _extend_row(self, source: Source) -> Task[None]:
         batch = source() if self.comm.rank == 0 else None
