@@ -67,6 +67,7 @@ def widgets(device: str) -> Iterator[tuple[str, Callable[[], Widget]]]:
 def largest_schedule() -> Widget:
     widget = schedules.schedule_widget()
     widget.controls["workers"].value = widget.controls["microbatches"].value = 16
+    widget.controls["batches"].value = 2
     return widget
 
 

@@ -83,7 +83,7 @@ def comparison_figure(runs: Sequence[Progress], microbatches: int = 8) -> Figure
     accuracy.set(xlabel="update", ylabel="test accuracy (%)", xlim=updates, ylim=(0, 90))
     timed.set(xlabel="pipeline time (simulated)", ylabel="test accuracy (%)", xlim=(0, longest), ylim=(0, 90))
     loss.set_yticks([0.3, 1, 3, 10], ["0.3", "1", "3", "10"])
-    gap.set_yticks([1e-7, 1e-5, 1e-3, 0.1], ["1e-7", "1e-5", "0.001", "0.1"])
+    gap.set_yticks([1e-7, 1e-5, 1e-3, 0.1], ["1e-7", "1e-5", "1e-3", "0.1"])
     # The gap shrinks with the rate, which ends near zero.
     gap.set_ylim(min([1e-5, *(size / 2 for run in runs for size in run.gaps if size > 0)]), 1)
     for panel in axes.flat:

@@ -46,7 +46,7 @@ def describe(plan: Plan) -> str:
 
 def plot_profile(profile: Profile) -> Figure:
     """Each layer's time and bytes in the profile's first setting. A tied weight counts at its first use."""
-    figure, (time, memory) = new_figure(1, 2, size=(8, 1.7 + 0.24 * len(profile.layers)), sharey=True)
+    figure, (time, memory) = new_figure(1, 2, size=(8, 1.9 + 0.24 * len(profile.layers)), sharey=True)
     seconds: list[dict[str, float]] = []
     sizes: list[dict[str, float]] = []
     for index, layer in enumerate(profile.layers):
@@ -62,12 +62,14 @@ def plot_profile(profile: Profile) -> Figure:
                 "activations": passes.saved,
             }
         )
-    for axes, rows, colours, unit in [
-        (time, seconds, ACTION_COLOURS, 1e-3),
-        (memory, sizes, MEMORY_COLOURS, MIB),
+    for axes, title, rows, colours, unit in [
+        (time, "Time", seconds, ACTION_COLOURS, 1e-3),
+        (memory, "Memory", sizes, MEMORY_COLOURS, MIB),
     ]:
         handles = _stack(axes, rows, colours, unit)
-        axes.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+        axes.legend(
+            handles=handles, title=title, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize=9
+        )
     time.set_yticks(range(len(sizes)), [literal(layer.name) for layer in profile.layers])
     time.invert_yaxis()
     time.set_xlabel("measured time (ms)")

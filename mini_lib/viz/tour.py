@@ -44,7 +44,7 @@ def paths_figure(paths: Mapping[str, Sequence[float]]) -> Figure:
 
 
 def schedules_figure() -> Figure:
-    figure, axes = new_figure(2, 1, size=(8, 4.2), sharex=True)
+    figure, axes = new_figure(2, 1, size=(8, 4.4))
     _draw_schedules(*axes)
     figure.legend(handles=_actions(), loc="outside upper center", ncols=3, frameon=False)
     return figure
@@ -59,13 +59,12 @@ def race_figure(curves: Curves) -> Figure:
 
 def poster_figure(curves: Curves) -> Figure:
     """The two schedules beside the race."""
-    figure, axes = new_figure(2, 2, size=(11, 3.7), margins=(0.55, 1.75, 0.5, 0.35), spacing=(0.2, 0.35))
+    figure, axes = new_figure(2, 2, size=(11, 3.9), margins=(0.55, 1.75, 0.55, 0.35), spacing=(0.2, 0.5))
     (flushing, racing), (flowing, spare) = axes
     spare.remove()
     racing.set_subplotspec(racing.get_gridspec()[:, 1])
     _draw_schedules(flushing, flowing)
-    flowing.set_xlabel("time (simulated)", loc="left")
-    place = {"loc": "upper right", "bbox_to_anchor": (1, 0), "borderaxespad": 0, "columnspacing": 1}
+    place = {"loc": "upper right", "bbox_to_anchor": (1, -0.17), "borderaxespad": 0, "columnspacing": 1}
     flowing.legend(handles=_actions(), ncols=3, frameon=False, handlelength=0.8, fontsize=9, **place)
     _draw_race(racing, curves)
     seeds = max(map(len, curves.values()))
@@ -81,15 +80,20 @@ def _draw_schedules(flushing: Axes, flowing: Axes) -> None:
     synchronous = simulate(make_schedule("1f1b", STAGES, microbatches=STAGES), batches=2)
     asynchronous = simulate(make_schedule("async", STAGES), batches=5 * STAGES)
     delay = max(event.delay for event in asynchronous.events)
-    for axes, timeline, title in [
-        (flushing, synchronous, f"Synchronous: exact, but idle {synchronous.bubble:.0%} of the time"),
-        (flowing, asynchronous, f"Asynchronous: busy, but up to {delay} updates stale"),
+    for axes, timeline, title, unit in [
+        (
+            flushing,
+            synchronous,
+            f"Synchronous: exact, but idle {synchronous.bubble:.0%} of the time",
+            "micro-batch",
+        ),
+        (flowing, asynchronous, f"Asynchronous: busy, but up to {delay} updates stale", "whole batch"),
     ]:
         draw_timeline(axes, timeline.events, label=None)
-        axes.set(xlabel="", ylabel="stage", xlim=(0, synchronous.duration + 0.3), xticks=[])
+        axes.set(ylabel="stage", xlim=(0, synchronous.duration + 0.3), xticks=[])
         axes.set_yticks([0, STAGES - 1], ["0", str(STAGES - 1)])
         axes.set_title(title, loc="left", fontsize=11)
-    flowing.set_xlabel("time (simulated)")
+        axes.set_xlabel(f"time (simulated); a box is a {unit}", loc="left", fontsize=9)
 
 
 def _draw_race(axes: Axes, curves: Curves) -> None:
