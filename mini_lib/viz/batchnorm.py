@@ -22,7 +22,7 @@ from mini_lib.course.batchnorm import (
 )
 from mini_lib.course.models import ACTIVATIONS
 from mini_lib.viz.controls import choice, option_slider, slider
-from mini_lib.viz.style import INDIGO, INK, PALE, WINE, new_figure
+from mini_lib.viz.style import INDIGO, INK, PALE, WINE, new_figure, pin_labels
 from mini_lib.viz.widget import Drawing, RunWidget, Widget
 
 # The two colours are close in lightness, so the marker and the dashes tell them apart too.
@@ -53,10 +53,13 @@ def statistics_figure(
         right.plot(curve, label=name, markersize=4, **ORDER_STYLES[name])
     here = GPU_COUNTS.index(gpus)
     right.plot(here, errors[order][here], "o", color=INK, markersize=12, fillstyle="none")
-    right.set_xticks(range(len(GPU_COUNTS)), [str(BATCH_SIZE // count) for count in GPU_COUNTS])
+    right.set_xticks(range(0, len(GPU_COUNTS), 2), [str(BATCH_SIZE // count) for count in GPU_COUNTS[::2]])
     right.set(xlabel="rows for each GPU", ylabel="error (standard deviations)")
     right.set_title("Typical error of a GPU's mean", fontsize=10)
     right.legend(loc="upper left", frameon=False)
+    for axes in (left, right):
+        axes.locator_params("y", nbins=3)
+        pin_labels(axes, left=0.5)
     return figure
 
 

@@ -16,7 +16,7 @@ from mini_lib.course.settings import Settings
 from mini_lib.course.sweep import race
 from mini_lib.course.tuning import by_settings, ranking
 from mini_lib.viz.controls import log_slider, multi_choice, option_slider, slider
-from mini_lib.viz.style import GREY, INK, METHOD_COLOURS, new_figure
+from mini_lib.viz.style import GREY, INK, METHOD_COLOURS, new_figure, pin_labels
 from mini_lib.viz.widget import Drawing, RunWidget
 
 METHOD_LABELS = {
@@ -89,9 +89,7 @@ def comparison_figure(runs: Sequence[Progress], microbatches: int = 8) -> Figure
     for panel in axes.flat:
         panel.minorticks_off()
         panel.locator_params("x", nbins=3)  # ticks are most of the cost of drawing
-        # Left to place its labels, matplotlib measures every tick once more.
-        panel.xaxis.set_label_coords(0.5, -0.15)
-        panel.yaxis.set_label_coords(-0.18, 0.5)
+        pin_labels(panel, left=0.52)
         panel.set_title("", y=1)
     figure.legend(handles=handles, loc="upper center", ncols=2, frameon=False, fontsize=9)
     return figure

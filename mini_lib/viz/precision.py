@@ -20,7 +20,7 @@ from mini_lib.course.precision import (
     example,
 )
 from mini_lib.viz.controls import choice, option_slider, slider
-from mini_lib.viz.style import GREY, INK, dtype_colour, literal, new_figure
+from mini_lib.viz.style import GREY, INK, dtype_colour, literal, new_figure, pin_labels
 from mini_lib.viz.widget import Widget
 
 # float16 rounds to zero whatever is at most half of its smallest number, 2 ** -24.
@@ -119,6 +119,9 @@ def scaling_figure(study: GradientStudy, scale_power: int, batch_tokens: int) ->
     verdict = f"is off by {100 * error:.2f}%" if math.isfinite(error) else "overflows"
     right.set_title(f"float16 {verdict}", fontsize=10)
     right.legend(loc=(0.52, 0.62), fontsize=9)
+    left.locator_params("y", nbins=3)
+    for axes in (left, right):
+        pin_labels(axes, left=0.38)
     return figure
 
 

@@ -94,6 +94,13 @@ def new_figure(
     return figure, axes
 
 
+def pin_labels(axes: Axes, left: float, below: float = 0.3) -> None:
+    """Put the axis labels these inches from the axes. To place them itself, matplotlib lays out each tick again."""
+    box, dpi = axes.bbox, axes.figure.dpi
+    axes.xaxis.set_label_coords(0.5, -below * dpi / box.height)
+    axes.yaxis.set_label_coords(-left * dpi / box.width, 0.5)
+
+
 def to_png(figure: Figure) -> bytes:
     """The figure as a PNG, drawn once, where `savefig` would draw it twice."""
     renderer = _renderer(
