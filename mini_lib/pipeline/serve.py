@@ -48,19 +48,24 @@ class RemoteFeed:
         self._ask = ask
         self._batches: deque[Any] = deque()
         self._asked_at: float | None = None
-        self._count = 1
+        self._delivered = 0  # when it last asked
 
     def take(self) -> Any:
         if not self._batches:
             if self._asked_at is None:
                 self._ask(1)
             self._batches += wire.from_bytes(self.deliveries.get())
-            quick = self._asked_at is not None and monotonic() - self._asked_at < SECONDS_AHEAD
-            self._count = min(2 * self._count, MOST_AHEAD) if quick else max(self._count // 2, 1)
-            self._asked_at = monotonic()
             if self._batches[-1] is not None:
-                self._ask(self._count)
+                self._ask(self._enough())
+            self._asked_at, self._delivered = monotonic(), len(self._batches)
         return self._batches.popleft()
+
+    def _enough(self) -> int:
+        """The batches that will last `SECONDS_AHEAD` at the latest pace. The first few may only fill the pipe."""
+        if self._asked_at is None:
+            return 1
+        lasting = int(SECONDS_AHEAD * self._delivered / max(monotonic() - self._asked_at, 1e-6))
+        return max(1, min(lasting, 2 * len(self._batches), MOST_AHEAD))
 
 
 def torch_settings(workers: int) -> Callable[[], None]:
