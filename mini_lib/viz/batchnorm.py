@@ -58,7 +58,7 @@ def statistics_figure(
     right.set_title("Typical error of a GPU's mean", fontsize=10)
     right.legend(loc="upper left", frameon=False)
     for axes in (left, right):
-        axes.locator_params("y", nbins=3)
+        axes.locator_params("y", nbins=4)
         pin_labels(axes, left=0.5)
     return figure
 
