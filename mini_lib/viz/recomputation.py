@@ -193,7 +193,7 @@ def frontier_widget(device: torch.device | str = "cpu") -> RunWidget:
         for costs in measure_costs(work, plans, rounds):
             yield partial(plot_frontier, costs)
 
-    rows, rounds = option_slider("Rows in the batch", [2, 8, 32], 8), slider("Rounds of timing", 3, 1, 9)
+    rows, rounds = option_slider("Rows in the batch", [2, 8, 32], 8), slider("Rounds of timing", 2, 1, 9)
     return RunWidget(run, **_model_controls(), rows=rows, rounds=rounds)
 
 
