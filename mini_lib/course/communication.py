@@ -36,8 +36,9 @@ class Comparison:
                 events = pipe.fit(self.batches, progress=False).events
             yield from_zero(events)
 
-    def predict(self, baseline: Timeline) -> Timeline:
+    def predict(self, baseline: Timeline | None = None) -> Timeline:
         """Two processes, simulated from what the actions took in one. Crossing the cut counts as free."""
+        baseline = baseline or next(self.baseline(repeats=1))
         schedule = make_schedule(self.schedule, WORKERS, self.microbatches)
         return simulate(schedule, BATCHES, costs_of(baseline.events))
 

@@ -194,3 +194,20 @@ def _draw(scores: Tensor, temperature: float, generator: torch.Generator) -> Ten
     if temperature == 0:
         return scores.argmax(0, keepdim=True)
     return torch.multinomial(((scores - scores.max()) / temperature).softmax(0), 1, generator=generator)
+
+
+def sample_text(
+    model: nn.Sequential,
+    vocabulary: Vocabulary,
+    prompt: str,
+    length: int = 200,
+    *,
+    temperature: float = 0.8,
+    seed: int = 0,
+) -> str:
+    """`prompt` followed by `length` characters from a model made by `char_transformer`."""
+    context = len(model.get_parameter("0.positions.weight"))
+    tokens = generate(
+        model, vocabulary.encode(prompt), length, context=context, temperature=temperature, seed=seed
+    )
+    return vocabulary.decode(tokens)

@@ -18,7 +18,7 @@ REPEATS = 5
 
 
 def plot_comparison(
-    baseline: Sequence[Timeline] = (), predicted: Timeline | None = None, measured: Sequence[Timeline] = ()
+    predicted: Timeline | None = None, measured: Sequence[Timeline] = (), baseline: Sequence[Timeline] = ()
 ) -> Figure:
     """One process, the prediction for two, and two, on one scale. Of several runs it draws the median."""
     figure, panels = new_figure(
@@ -39,8 +39,8 @@ def plot_comparison(
     if not measured:
         note = "The processes take a few seconds to start."
         panels[-1].text(0.5, 0.5, note, color=GREY, ha="center", va="center", transform=panels[-1].transAxes)
-    if baseline:
-        handles = action_legend(baseline[0].events)
+    if predicted:
+        handles = action_legend(predicted.events)
         figure.legend(handles=handles, loc="upper center", ncols=4, frameon=False, borderaxespad=0.1)
     return figure
 
@@ -54,12 +54,12 @@ def run_comparison(
     for timeline in comparison.baseline(REPEATS):
         baseline = [*baseline, timeline]
         predicted = comparison.predict(median_run(baseline))
-        yield partial(plot_comparison, baseline, predicted)
+        yield partial(plot_comparison, predicted, [], baseline)
     measured: list[Timeline] = []
     with contextlib.closing(comparison.measure(backend, REPEATS)) as timelines:
         for timeline in timelines:
             measured = [*measured, timeline]
-            yield partial(plot_comparison, baseline, predicted, measured)
+            yield partial(plot_comparison, predicted, measured, baseline)
 
 
 def processes_widget() -> RunWidget:

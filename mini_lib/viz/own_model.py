@@ -139,19 +139,25 @@ def plot_check(runs: Mapping[str, tuple[Plan, Trace]]) -> Figure:
 
 
 def plot_losses(
-    losses: Sequence[float], steps: int, plan: Plan, probes: Mapping[int, float], note: str = ""
+    losses: Sequence[float],
+    steps: int,
+    plan: Plan | None = None,
+    note: str = "",
+    probes: Mapping[int, float] | None = None,
 ) -> Figure:
     """The training loss so far, and the `probes`: the loss on a few held-out rows, by the updates made."""
     figure, axes = new_figure(size=(8, 3.5), margins=(0.8, 0.2, 0.55, 0.85))
-    colour = METHOD_COLOURS["stale" if plan.arguments["schedule"] == "async" else "synchronous"]
     # A batch is scored before its update is made.
     axes.plot(losses, ".--", color=GREY, linewidth=1, label="each training batch")
-    axes.plot(
-        list(probes), list(probes.values()), "o-", color=colour, markersize=4, label="a few held-out rows"
-    )
+    if probes:
+        colour = METHOD_COLOURS["stale" if plan and plan.arguments["schedule"] == "async" else "synchronous"]
+        axes.plot(
+            list(probes), list(probes.values()), "o-", color=colour, markersize=4, label="a few held-out rows"
+        )
     if not all(map(math.isfinite, losses)):
         note = "diverged"
-    axes.set_title(f"stages {plan.arguments['stages']}, {describe(plan)}\n{note}", fontsize=11, pad=26)
+    heading = f"stages {plan.arguments['stages']}, {describe(plan)}" if plan else ""
+    axes.set_title(f"{heading}\n{note}", fontsize=11, pad=26)
     axes.set(xlim=(-0.03 * steps, 1.03 * steps), xlabel="updates made", ylabel="loss (nats a token)")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.97), ncols=2, frameon=False)
@@ -177,20 +183,20 @@ def tuning_widget(job: Job, profile: Profile) -> RunWidget:
         workers: int, budget: float, schedules: tuple[str, ...], lr: float, steps: int
     ) -> Iterator[Drawing]:
         plan = pick_plan(profile, workers, budget, schedules=schedules)
-        yield partial(plot_losses, [], steps, plan, {})
+        yield partial(plot_losses, [], steps, plan)
         # The starting point needs neither a copy of the model nor an optimizer, so it comes at once.
         rows = math.ceil(job.size.rows / 2)
         probes = {0: job.held_out_loss(job.model, rows)}
-        yield partial(plot_losses, [], steps, plan, probes)
+        yield partial(plot_losses, [], steps, plan, probes=probes)
         tuned = dataclasses.replace(job, size=job.size._replace(lr=lr))
         with tuned.pipeline(**plan.arguments) as pipe:
             for trace in pipe.iter_fit(job.batches(steps), every=max(1, steps // 25)):
                 probes[pipe.updates] = job.held_out_loss(pipe.model, rows)
-                yield partial(plot_losses, trace.losses, steps, plan, probes)
+                yield partial(plot_losses, trace.losses, steps, plan, probes=probes)
             note = (
                 f"held-out loss at the end, over all the held-out rows: {job.held_out_loss(pipe.model):.2f}"
             )
-            yield partial(plot_losses, trace.losses, steps, plan, probes, note)
+            yield partial(plot_losses, trace.losses, steps, plan, note, probes)
 
     steps = job.size.steps
     lengths = [math.ceil(steps * 2.0**power) for power in range(-2, 5)]

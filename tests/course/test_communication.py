@@ -51,6 +51,7 @@ def test_processes_keep_the_predicted_order_and_end_with_the_generator():
         one.end <= other.start for one, other in pairwise(sorted(baseline.events, key=lambda e: e.start))
     )
     predicted = comparison.predict(baseline)
+    assert order(comparison.predict(), 0) == order(baseline, 0)
     runs = comparison.measure("gloo", repeats=3)
     measured = next(runs)
     assert len(set(psutil.Process().children()) - before) == 2

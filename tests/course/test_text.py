@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from mini_lib.course.models import char_transformer
-from mini_lib.course.text import Vocabulary, generate, python_help_text, read_text, token_batches
+from mini_lib.course.text import Vocabulary, generate, python_help_text, read_text, sample_text, token_batches
 
 PROSE = "“Un café à 3 €…” said Zoë.\n\n\tAnd that was all.\n" * 30
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -110,11 +110,11 @@ def test_sampling_outgrows_the_context_and_leaves_no_trace():
     model = char_transformer(len(vocabulary), context=4, dropout=0.5)
     model[1].eval()
     state = torch.get_rng_state()
-    text, again, other = (
-        vocabulary.decode(generate(model, vocabulary.encode("fed"), 20, context=4, seed=seed))
-        for seed in (0, 0, 1)
+    text = sample_text(model, vocabulary, "fed", 20)
+    assert (text[:3], len(text)) == ("fed", 23)
+    assert (
+        text == sample_text(model, vocabulary, "fed", 20) != sample_text(model, vocabulary, "fed", 20, seed=1)
     )
-    assert (text[:3], len(text)) == ("fed", 23) and text == again != other
     assert [layer.training for layer in model] == [True, False, True, True]
     assert torch.equal(torch.get_rng_state(), state)
 

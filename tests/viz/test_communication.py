@@ -7,7 +7,7 @@ from tests.widgets import apply, drive
 
 def test_the_median_run_is_drawn_on_the_predictions_scale():
     runs = [simulate(make_schedule("gpipe", 2, 1), costs=Costs(ms / 1000, ms / 500)) for ms in (1, 9, 2, 3)]
-    one, simulated, two = plot_comparison(runs[1:2], runs[0], runs[1:]).axes
+    one, simulated, two = plot_comparison(runs[0], runs[1:], baseline=runs[1:2]).axes
     assert one.get_title("left").endswith("54 ms, bubble 50%")
     assert simulated.get_title("left").endswith("6 ms, bubble 50%")
     assert "18 ms, bubble 50% (median of 3 runs, 12 to 54 ms)" in two.get_title("left")

@@ -67,5 +67,4 @@ def test_the_tuning_widget_starts_from_the_untrained_models_held_out_loss(job, p
 
 
 def test_a_diverged_run_is_marked(profile):
-    plan = predict_plan(profile, [2, 2])
-    assert "diverged" in plot_losses([1.0, math.nan], 2, plan, {}).axes[0].get_title()
+    assert "diverged" in plot_losses([1.0, math.nan], 2).axes[0].get_title()
