@@ -130,8 +130,8 @@ class Stage:
         if flight.outputs is None:
             flight.outputs = [tensor for tensor in tensors_in(self._replay(flight)) if tensor.requires_grad]
         if gradients is None:
-            weight = flight.share * self.updater.loss_scale()
-            gradients = [torch.full_like(loss, weight) for loss in flight.outputs]
+            scale = self.updater.loss_scale()  # a product may overflow float16, but a fill refuses to
+            gradients = [torch.full_like(loss, flight.share) * scale for loss in flight.outputs]
         outputs, seeds = [], []
         for output, gradient in zip(flight.outputs, gradients, strict=True):
             if gradient is not None:
