@@ -67,3 +67,12 @@ def test_processes_equal_local(backend):
 def test_nccl_refuses_two_workers_on_one_gpu_before_starting():
     with pytest.raises(ValueError, match="one worker on each GPU"):
         Pipeline(mlp(), 2, F.cross_entropy, sgd, backend="nccl", devices="cuda:0")
+
+
+def test_a_float16_loss_overflows_at_the_first_scale_and_training_goes_on():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
+    options = {"schedule": "1f1b", "autocast": torch.float16, "devices": "cuda"}
+    pipe = Pipeline(model, 2, lambda output, _: (output * output).mean(), sgd, **options)
+    trace = pipe.fit([(torch.randn(4, 4), torch.zeros(4))] * 8)
+    assert (0, 0) in trace.skipped and trace.losses[-1] < trace.losses[0]
