@@ -66,5 +66,5 @@ def test_the_tuning_widget_starts_from_the_untrained_models_held_out_loss(job, p
     assert job.model.training
 
 
-def test_a_diverged_run_is_marked(profile):
+def test_a_diverged_run_is_marked():
     assert "diverged" in plot_losses([1.0, math.nan], 2).axes[0].get_title()
