@@ -11,7 +11,7 @@ import mini_lib
 
 ROOT = Path(mini_lib.__file__).parent
 ROWS = [
-    {"tree", "checks", "wrapping", "lean"},
+    {"tree", "checks", "wrapping", "lean", "clock"},
     {"schedule"},
     {"precision", "memory", "batchnorm", "optim"},
     {"comm", "sharding"},

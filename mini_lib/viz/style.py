@@ -3,14 +3,18 @@
 import functools
 import io
 import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import Image
+
+from mini_lib.course.device import device_name
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness, and two of Tol's.
 BLUE, SKY, GREEN = "#0072B2", "#56B4E9", "#009E73"
@@ -38,10 +42,16 @@ MEMORY_COLOURS = {
 DTYPE_COLOURS = {"float64": INDIGO, "float32": BLUE, "bfloat16": GREEN, "float16": ORANGE}
 
 Margins = tuple[float, float, float, float]
+Rows = Sequence[Mapping[str, object]]  # each from a column's heading to its value
 
 
 class CourseFigure(Figure):
     """A figure that shows as a picture when it ends a cell, whichever matplotlib backend is set."""
+
+    device = ""  # where its numbers were measured
+    table: Rows = ()  # shown under the picture
+    notes: Sequence[str] = ()  # sentences under the table
+    numbers: Callable[[], Rows] | None = None  # all that is drawn, for saving
 
     def _repr_png_(self) -> bytes:
         return to_png(self)
@@ -72,7 +82,7 @@ def new_figure(
     spacing: tuple[float, float] = (0.3, 0.4),
     grid: bool = True,
     **subplot_options: Any,
-) -> tuple[Figure, Any]:
+) -> tuple[CourseFigure, Any]:
     """A figure of `size` inches and its axes, like `plt.subplots`. Its white ground suits dark themes too.
 
     By default matplotlib makes room for every label, which doubles the time to draw. A figure that must
@@ -92,6 +102,12 @@ def new_figure(
     for each in figure.axes if grid else ():
         each.grid(color=PALE)
     return figure, axes
+
+
+def ran_on(figure: Figure, device: torch.device | str) -> Figure:
+    """Have the figure say where it ran."""
+    vars(figure)["device"] = device_name(device)
+    return figure
 
 
 def pin_labels(axes: Axes, left: float, below: float = 0.3) -> None:

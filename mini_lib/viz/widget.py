@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from mini_lib.viz.controls import Control
 from mini_lib.viz.inbox import message_waits, readable_kernel
-from mini_lib.viz.style import VERMILION, to_png
+from mini_lib.viz.style import VERMILION, ran_on, to_png
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 # Set while a notebook is executed for its stored pictures, when nobody is there to press Run.
@@ -32,7 +32,7 @@ class Widget:
     """Shows `draw(**settings)`, and draws it again whenever a control moves.
 
     Each keyword names a setting and gives its control. What `draw` raises for the first settings is raised
-    here. Later it is shown in the widget, and kept in `error`.
+    here. Later it is shown in the widget, and kept in `error`. A widget that trains or measures gives its `device`.
 
     >>> from mini_lib.viz.controls import slider
     >>> from mini_lib.viz.style import new_figure
@@ -42,7 +42,10 @@ class Widget:
     2
     """
 
-    def __init__(self, draw: Callable[..., Any], /, **controls: Control) -> None:
+    def __init__(
+        self, draw: Callable[..., Any], device: torch.device | None = None, /, **controls: Control
+    ) -> None:
+        self.device = device
         self.controls = {name: control.field for name, control in controls.items()}
         self.figure: Figure | None = None
         self.error: Exception | None = None
@@ -80,6 +83,8 @@ class Widget:
 
     def _show(self, drawing: Drawing) -> None:
         figure = drawing() if callable(drawing) else drawing
+        if self.device is not None:
+            ran_on(figure, self.device)
         self.figure, self.picture.value = figure, to_png(figure)
 
     def _say(self, message: str, error: Exception | None = None) -> None:

@@ -1,0 +1,30 @@
+"""Take in a model and a batch that the reader brings."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mini_lib.tree import map_tensors
+
+
+def copy_to(device: torch.device, model: nn.Module, batch: Any) -> tuple[nn.Module, Any, Any]:
+    """Copies of the model, the inputs and the target on `device`, so that the reader's own stay as they are."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got a {type(model).__name__}.")
+    if not isinstance(batch, (tuple, list)) or len(batch) != 2:
+        raise ValueError("batch must be a pair (inputs, target), each a tensor or any nesting of tensors.")
+
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor.detach().to(device, copy=True)
+
+    return copy.deepcopy(model).to(device), map_tensors(moved, batch[0]), map_tensors(moved, batch[1])
+
+
+def call(model: Callable[..., Any], inputs: Any) -> Any:
+    """A dict gives keyword arguments and a tuple positional ones, but a Sequential takes just one value."""
+    if isinstance(model, nn.Sequential) or not isinstance(inputs, (Mapping, tuple)):
+        return model(inputs)
+    return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
