@@ -3,7 +3,7 @@
 import dataclasses
 import html
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import ipywidgets
@@ -18,6 +18,33 @@ class Control:
 
     field: Any
     view: Any
+    label: str = ""  # for captions and saved files, which otherwise use the setting's name
+
+
+def describe(controls: Mapping[str, Control], settings: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Settings in the words of their controls: under each label, the value or its several items.
+
+    >>> controls = {"cap": choice("Cap on delay", {"none": math.inf}), "fast": toggle("")}
+    >>> describe(controls, {"cap": math.inf, "fast": True})
+    {'Cap on delay': ['none'], 'fast': ['yes']}
+    """
+    described: dict[str, list[str]] = {}
+    for name, value in settings.items():
+        control = controls.get(name, Control(None, None))
+        options = [pair for pair in getattr(control.field, "options", ()) if isinstance(pair, tuple)]
+        several = isinstance(value, tuple | list) and all(value != option for _, option in options)
+        label = control.label if control.label and control.label not in described else name
+        described[label] = [_in_words(item, options) for item in (value if several else [value])]
+    return described
+
+
+def _in_words(value: Any, options: list[tuple[str, Any]]) -> str:
+    for label, option in options:
+        if option is value or option == value:
+            return label
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
 def slider(label: str, value: float, low: float, high: float, step: float = 1) -> Control:
@@ -65,7 +92,7 @@ def toggle(label: str, value: bool = False) -> Control:
     """On or off."""
     field = _checkbox(label, value)
     layout = {"flex": "0 1 auto", "margin": "0 16px 4px 0", "align_self": "flex-end"}
-    return Control(field, ipywidgets.Box([field], layout=layout))
+    return Control(field, ipywidgets.Box([field], layout=layout), label)
 
 
 def text(label: str, value: str = "", rows: int = 1) -> Control:
@@ -74,12 +101,20 @@ def text(label: str, value: str = "", rows: int = 1) -> Control:
     return _labelled(label, field, wide=rows > 1)
 
 
+def button(label: str, action: Callable[[], object], **options: Any) -> Any:
+    """Not a setting, but a button that calls `action`."""
+    made = ipywidgets.Button(description=label, layout={"width": "80px"}, **options)
+    made.on_click(lambda _button: action())
+    return made
+
+
 class Checkboxes(ipywidgets.Box):
     """A wrapping row of checkboxes. Unlike ipywidgets' multiple selection, it needs no Ctrl-click."""
 
     value = traitlets.Tuple()
 
     def __init__(self, options: list[tuple[str, Any]], value: tuple[Any, ...]) -> None:
+        self.options = options
         self.choices = [option for _, option in options]
         if unknown := [chosen for chosen in value if chosen not in self.choices]:
             raise ValueError(f"value must be drawn from the options {self.choices}, unlike {unknown}.")
@@ -114,4 +149,4 @@ def _labelled(label: str, field: Any, wide: bool = False) -> Control:
         "margin": "0 16px 4px 0",
         "justify_content": "flex-end",
     }
-    return Control(field, ipywidgets.VBox([heading, field], layout=layout))
+    return Control(field, ipywidgets.VBox([heading, field], layout=layout), label)

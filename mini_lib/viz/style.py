@@ -15,6 +15,7 @@ from matplotlib.text import Text
 from PIL import Image
 
 from mini_lib.course.device import device_name
+from mini_lib.viz.caption import with_caption
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness, and two of Tol's.
 BLUE, SKY, GREEN = "#0072B2", "#56B4E9", "#009E73"
@@ -40,6 +41,8 @@ MEMORY_COLOURS = {
     "activations": SKY,
 }
 DTYPE_COLOURS = {"float64": INDIGO, "float32": BLUE, "bfloat16": GREEN, "float16": ORANGE}
+# The metadata of a picture that a dark theme should adapt.
+FOR_LIGHT_THEMES = {"image/png": {"needs_background": "light"}}
 
 Margins = tuple[float, float, float, float]
 Rows = Sequence[Mapping[str, object]]  # each from a column's heading to its value
@@ -55,6 +58,12 @@ class CourseFigure(Figure):
 
     def _repr_png_(self) -> bytes:
         return to_png(self)
+
+    def _ipython_display_(self) -> None:
+        # Once pyplot is in use, IPython would pass over `_repr_png_`, and the caption would be lost.
+        from IPython.display import display
+
+        display({"image/png": to_png(self), "text/plain": repr(self)}, raw=True, metadata=FOR_LIGHT_THEMES)
 
 
 class CourseAxes(Axes):
@@ -83,7 +92,7 @@ def new_figure(
     grid: bool = True,
     **subplot_options: Any,
 ) -> tuple[CourseFigure, Any]:
-    """A figure of `size` inches and its axes, like `plt.subplots`. Its white ground suits dark themes too.
+    """A figure of `size` inches and its axes, like `plt.subplots`.
 
     By default matplotlib makes room for every label, which doubles the time to draw. A figure that must
     follow a slider gives fixed `margins` instead: (left, right, bottom, top) in inches, with `spacing`
@@ -117,15 +126,16 @@ def pin_labels(axes: Axes, left: float, below: float = 0.3) -> None:
     axes.yaxis.set_label_coords(-left * dpi / box.width, 0.5)
 
 
-def to_png(figure: Figure) -> bytes:
-    """The figure as a PNG, drawn once, where `savefig` would draw it twice."""
+def to_png(figure: Figure, caption: Sequence[str] = ()) -> bytes:
+    """The figure as a PNG, above its caption and its device. It is drawn once, where `savefig` would draw twice."""
     renderer = _renderer(
         round(figure.bbox.width), round(figure.bbox.height), figure.dpi, threading.get_ident()
     )
     renderer.clear()
     figure.draw(renderer)
-    png = io.BytesIO()
-    Image.fromarray(np.asarray(renderer.buffer_rgba())).convert("RGB").save(png, "png", compress_level=3)
+    picture, png = Image.fromarray(np.asarray(renderer.buffer_rgba())).convert("RGB"), io.BytesIO()
+    device = [f"Device: {name}"] if (name := getattr(figure, "device", "")) else []
+    with_caption(picture, [*caption, *device]).save(png, "png", compress_level=3)
     return png.getvalue()
 
 

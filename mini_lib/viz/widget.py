@@ -2,22 +2,29 @@
 
 import asyncio
 import contextlib
-import gc
 import html
+import inspect
 import os
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import ipywidgets
 import torch
+from IPython.display import display
 from matplotlib.figure import Figure
 
-from mini_lib.viz.controls import Control
+from mini_lib.viz.controls import Control, button, describe
 from mini_lib.viz.inbox import message_waits, readable_kernel
-from mini_lib.viz.style import VERMILION, ran_on, to_png
+from mini_lib.viz.isolation import Isolation
+from mini_lib.viz.outputs import WIDGET_VIEW as WIDGET_VIEW
+from mini_lib.viz.outputs import Output
+from mini_lib.viz.pinning import Pin
+from mini_lib.viz.result import Result, State
+from mini_lib.viz.saving import save_results
+from mini_lib.viz.style import FOR_LIGHT_THEMES, ran_on
 
-WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 # Set while a notebook is executed for its stored pictures, when nobody is there to press Run.
 RUN_AT_ONCE = "MINI_LIB_RUN_WIDGETS"
 REMEMBERED_RUNS = 64
@@ -38,8 +45,8 @@ class Widget:
     >>> from mini_lib.viz.style import new_figure
     >>> widget = Widget(lambda rows: new_figure(rows)[0], rows=slider("Rows", 1, low=1, high=3))
     >>> widget.controls["rows"].value = 2
-    >>> len(widget.figure.axes)
-    2
+    >>> len(widget.figure.axes), widget.result.caption
+    (2, ['Rows: 2'])
     """
 
     def __init__(
@@ -48,16 +55,12 @@ class Widget:
         self.device = device
         self.controls = {name: control.field for name, control in controls.items()}
         self.figure: Figure | None = None
+        self.result: Result | None = None
         self.error: Exception | None = None
-        self.status = ipywidgets.HTML()
-        layout = {"max_width": "100%", "align_self": "flex-start", "margin": "6px 0 0"}
-        self.picture = ipywidgets.Image(format="png", layout=layout)
-        self._draw = draw
-        self._footer = _row([self.status])
-        self.view = ipywidgets.VBox(
-            [_row(control.view for control in controls.values()), self._footer, self.picture]
-        )
-        self.view.add_class("mini-lib-widget")  # the classes are for finding things in a browser
+        self._draw, self._controls = draw, controls
+        self._pin: Pin | None = None
+        self._steps: Steps | None = None  # of the run that is under way
+        self._build_view()
         self._open()
         if self.error:
             raise self.error
@@ -68,41 +71,121 @@ class Widget:
     def settings(self) -> dict[str, Any]:
         return {name: field.value for name, field in self.controls.items()}
 
+    def pin(self) -> None:
+        """Keep the present result in view, and draw the next ones on the same scales."""
+        result = self._require_result()
+        self._pin = Pin(result)
+        self._present(result)
+
+    def unpin(self) -> None:
+        if self._pin and self.result:
+            self._pin = None
+            self._present(self.result)
+
+    def save(self, name: str | os.PathLike[str] = "results/result") -> list[Path]:
+        """Write what is shown to `name`-1.png and `name`-1.csv, or under the next number that is free."""
+        results = {"latest": self._require_result()}
+        if self._pin and self._pin.result is not self.result:
+            results["pinned"] = self._pin.result
+        pictures = [bytes(pane.picture.value) for pane in self._panes.children]
+        paths = save_results(Path(name).expanduser().absolute(), results, pictures)
+        self._receipt.value = _message(f"Saved in {paths[0].parent}: {', '.join(p.name for p in paths)}")
+        return paths
+
+    def _ipython_display_(self) -> None:
+        if not os.environ.get(RUN_AT_ONCE):
+            self._output.show()
+            return
+        display(self._repr_mimebundle_(), raw=True, metadata=FOR_LIGHT_THEMES)
+        if self.table.value:
+            display({"text/html": self.table.value, "text/plain": "<table>"}, raw=True)
+
     def _repr_mimebundle_(self, **_options: object) -> dict[str, Any]:
-        # A live notebook shows the view. Where no kernel runs, as on GitHub, the picture stands in for it.
-        view = {"version_major": 2, "version_minor": 0, "model_id": self.view.model_id}
-        return {WIDGET_VIEW: view, "image/png": bytes(self.picture.value), "text/plain": "<widget>"}
+        """What stands in for the widget where no kernel runs, as on GitHub."""
+        return {"image/png": bytes(self.picture.value), "text/plain": "<widget>"}
+
+    def _build_view(self) -> None:
+        self.status, self._receipt = ipywidgets.HTML(), ipywidgets.HTML()
+        self.pin_button = button("Pin", lambda: self._press(self.unpin if self._pin else self.pin))
+        self.save_button = button("Save", lambda: self._press(self.save))
+        self._latest, self._pinned = _Pane(), _Pane()
+        self.picture, self.table = self._latest.picture, self._latest.table
+        self._footer = _row([self.status], flex="1 1 300px")
+        self._panes = _row([self._latest], align_items="flex-start")
+        self.view = ipywidgets.VBox().add_class("mini-lib-widget")
+        self._output = Output(self.view.model_id)
+        self.view.children = [
+            ipywidgets.HTML(self._output.style, layout={"display": "none"}),
+            _row(control.view for control in self._controls.values()),
+            _row([self._footer, _row([self.pin_button, self.save_button])], align_items="flex-start"),
+            self._receipt,
+            self._panes,
+        ]
 
     def _open(self) -> None:
         self._refresh()
 
     def _refresh(self) -> None:
-        with self._errors_shown(), _Randomness().in_use(), _collector_paused():
+        with self._errors_shown(), Isolation().in_use():
             self._show(self._draw(**self.settings))
             self._say("")
 
-    def _show(self, drawing: Drawing) -> None:
+    def _show(
+        self, drawing: Drawing, settings: Mapping[str, Any] | None = None, state: State | None = None
+    ) -> None:
+        """Show what these settings have made. By default they are the present ones."""
         figure = drawing() if callable(drawing) else drawing
         if self.device is not None:
             ran_on(figure, self.device)
-        self.figure, self.picture.value = figure, to_png(figure)
+        settings = self.settings if settings is None else settings
+        state = state or (State.FINISHED if self._steps is None else State.UNFINISHED)
+        self._present(Result(figure, describe(self._controls, settings), repr(settings), state))
+
+    def _present(self, result: Result) -> None:
+        if self._pin and self._pin.result is not result:
+            png, pinned_png = self._pin.beside(result)
+            self._pinned.show(pinned_png, self._pin.result.html)
+            self._panes.children = [self._latest, self._pinned]
+        else:
+            png = result.png
+            self._panes.children = [self._latest]
+        self.result, self.figure, self._receipt.value = result, result.figure, ""
+        self._latest.show(png, result.html)
+        self._output.keep((bytes(pane.picture.value), pane.table.value) for pane in self._panes.children)
+        self._mark()
 
     def _say(self, message: str, error: Exception | None = None) -> None:
-        self.error = error
-        kind, style = "mini-lib-note", "line-height: 1.3; white-space: pre-wrap; margin: 4px"
-        if error:
-            kind, style = "mini-lib-error", f"{style}; border-left: 4px solid {VERMILION}; padding: 4px 10px"
-        self.status.value = message and f'<div class="{kind}" style="{style}">{html.escape(message)}</div>'
+        self.error, self.status.value = error, _message(message, error)
+        self._mark()
+
+    def _mark(self) -> None:
+        """Dim a picture that does not answer the controls, and offer only the buttons that can act."""
+        answers = self.result and self.result.key == repr(self.settings) and not self.error
+        (self._latest.remove_class if answers else self._latest.add_class)("mini-lib-outdated")
+        # Any click would end a run, so there are none to make during one.
+        running, empty = self._steps is not None, not self.result or self.result.state == State.NOT_RUN
+        self.pin_button.disabled = self.save_button.disabled = running or empty
+        self.pin_button.description = "Unpin" if self._pin else "Pin"
+
+    def _require_result(self) -> Result:
+        if self.result is None or self.result.state == State.NOT_RUN:
+            raise ValueError("The widget has no result yet. Press Run, or call run(), first.")
+        return self.result
+
+    def _press(self, action: Callable[[], object]) -> None:
+        # A full disk says nothing about the result, so it leaves the status and the picture alone.
+        try:
+            action()
+        except Exception as error:
+            self._receipt.value = _message(_explain(error), error)
 
     @contextlib.contextmanager
     def _errors_shown(self) -> Iterator[None]:
         # ipywidgets would send the traceback to a log that the reader never sees.
         try:
             yield
-        except ValueError as error:
-            self._say(str(error), error)
         except Exception as error:
-            self._say(f"That did not work. {type(error).__name__}: {error}", error)
+            self._say(_explain(error), error)
 
 
 class RunWidget(Widget):
@@ -115,18 +198,15 @@ class RunWidget(Widget):
     straight on to the second. The last picture of a finished run is remembered, and comes back with its settings.
     """
 
+    remembers = True  # False where Run should measure anew each time
+
     def _open(self) -> None:
-        self.run_button = ipywidgets.Button(
-            description="Run", button_style="primary", layout={"width": "80px"}
-        )
-        self.stop_button = ipywidgets.Button(description="Stop", disabled=True, layout={"width": "80px"})
-        self.run_button.on_click(lambda _button: self.run())
-        self.stop_button.on_click(lambda _button: self.stop())
+        self.run_button = button("Run", lambda: self.run(), button_style="primary")
+        self.stop_button = button("Stop", lambda: self.stop(), disabled=True)
         self._footer.children = [self.run_button, self.stop_button, self.status]
-        self._finished: dict[str, tuple[Figure | None, bytes]] = {}
-        self._steps: Steps | None = None
-        with _Randomness().in_use(), contextlib.closing(self._draw(**self.settings)) as drawings:
-            self._show(next(drawing for drawing in drawings if drawing is not None))
+        self._finished: dict[str, Result] = {}
+        with Isolation().in_use(), contextlib.closing(self._draw(**self.settings)) as drawings:
+            self._show(next(drawing for drawing in drawings if drawing is not None), state=State.NOT_RUN)
         self._say("Press Run.")
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, Any]:
@@ -146,18 +226,25 @@ class RunWidget(Widget):
 
     def stop(self) -> None:
         """End the run, and keep what it has drawn so far."""
-        if self._steps is not None:
+        if (steps := self._steps) is not None:
+            self._say("Stopping…")  # worker processes take a while to end
+            if inspect.getgeneratorstate(steps) != inspect.GEN_RUNNING:  # else `_advance` closes it
+                with contextlib.suppress(KeyboardInterrupt):
+                    steps.close()
             self._set_steps(None)
-            self._say("Stopped.")
+            if not self.error:
+                self._say("Stopped.")
 
     def _refresh(self) -> None:
         self.stop()
-        if not self._recall():
-            self._say("The settings have changed. Press Run.")
+        with self._errors_shown():
+            if not self._recall():
+                self._say("The settings have changed. Press Run.")
 
     def _recall(self) -> bool:
-        if remembered := self._finished.get(repr(self.settings)):
-            self.figure, self.picture.value = remembered
+        remembered = self._finished.get(repr(self.settings)) if self.remembers else None
+        if remembered:
+            self._present(remembered)
             self._say("Finished. This run is remembered.")
         return remembered is not None
 
@@ -165,14 +252,16 @@ class RunWidget(Widget):
         self._steps = steps
         self.run_button.disabled = steps is not None
         self.stop_button.disabled = steps is None
+        self._mark()
 
     def _advance(self, steps: Steps) -> None:
         """Take steps until the run ends, or the reader touches this widget."""
-        kernel, model_ids = readable_kernel(), _model_ids(self.view) - {self.run_button.model_id}
+        kernel, seen = readable_kernel(), set()
         loop = None if kernel or os.environ.get(RUN_AT_ONCE) else _running_loop()
         with contextlib.suppress(KeyboardInterrupt):
             while self._steps is steps and next(steps, False):
-                if kernel and message_waits(kernel, model_ids):
+                seen |= _model_ids(self.view)  # children may come and go during a run
+                if kernel and message_waits(kernel, seen - {self.run_button.model_id}):
                     break
                 if loop:
                     # Other kernels hear a click only while idle, so hand control back between steps.
@@ -183,75 +272,75 @@ class RunWidget(Widget):
         steps.close()
 
     def _run_steps(self, settings: dict[str, Any]) -> Steps:
-        randomness, started = _Randomness(), time.monotonic()
-        unshown: Drawing | None = None
-        received, next_at = 0, started
+        isolation, started = Isolation(), time.monotonic()
+        latest: Drawing | None = None
+        received, shown, next_at = 0, 1, started  # the first drawing is the opening one
         with self._errors_shown(), contextlib.closing(self._draw(**settings)) as drawings:
             while True:
-                with randomness.in_use(), _collector_paused():
+                with isolation.in_use():
                     drawing = next(drawings, ...)
                     if drawing is ...:
                         break
                     if drawing is not None:
-                        unshown, received = drawing, received + 1
-                    if unshown is not None and received > 1 and time.monotonic() >= next_at:
-                        next_at = self._show_and_rest(unshown)
-                        unshown = None
+                        latest, received = drawing, received + 1
+                    if latest is not None and received > shown and time.monotonic() >= next_at:
+                        next_at = self._show_and_rest(latest, settings)
+                        latest, shown = self.figure, received
                 yield True
-            if unshown is not None:
-                self._show(unshown)
-            self._finished[repr(settings)] = self.figure, self.picture.value
-            if len(self._finished) > REMEMBERED_RUNS:
-                del self._finished[next(iter(self._finished))]
+            if latest is not None:
+                self._finish(latest, settings)
             self._say(f"Finished in {time.monotonic() - started:.1f} s.")
         self._set_steps(None)
 
-    def _show_and_rest(self, drawing: Drawing) -> float:
+    def _show_and_rest(self, drawing: Drawing, settings: dict[str, Any]) -> float:
         """Returns when the next picture is due."""
         began = time.monotonic()
-        self._show(drawing)
+        self._show(drawing, settings, State.UNFINISHED)
         now = time.monotonic()
         return now + max(SECONDS_BETWEEN_PICTURES, WORK_PER_DRAWING * (now - began))
 
+    def _finish(self, drawing: Drawing, settings: dict[str, Any]) -> None:
+        self._show(drawing, settings, State.FINISHED)
+        if self.remembers and self.result:
+            self._finished[self.result.key] = self.result
+        if len(self._finished) > REMEMBERED_RUNS:
+            del self._finished[next(iter(self._finished))]
 
-class _Randomness:
-    """A widget's own stream of random numbers, so that it and the reader's cells never disturb each other."""
+
+class _Pane(ipywidgets.VBox):
+    """A picture above its table. Two stand side by side where there is room."""
 
     def __init__(self) -> None:
-        self._state = torch.Generator().manual_seed(0).get_state()
+        self.picture = ipywidgets.Image(format="png", layout={"align_self": "flex-start", "margin": "0"})
+        self.table = ipywidgets.HTML()
+        layout = {"flex": "1 1 700px", "margin": "6px 6px 0 0"}
+        super().__init__([self.picture, self.table], layout=layout)
+        self.add_class("mini-lib-pane")
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        # Gradients are on even if one of the reader's cells has turned them off.
-        with torch.random.fork_rng(gpus), torch.enable_grad():
-            torch.set_rng_state(self._state)
-            yield
-            self._state = torch.get_rng_state()
+    def show(self, png: bytes, table: str) -> None:
+        self.table.value, self.picture.value = table, png
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Put off garbage collection, as `timeit` does.
-
-    A figure is thousands of objects. Collections made while it is drawn would age them, and that soon brings
-    on a full collection, which stalls the widget for as long as it takes to walk all of torch's objects.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _explain(error: Exception) -> str:
+    return (
+        str(error) if isinstance(error, ValueError) else f"That did not work. {type(error).__name__}: {error}"
+    )
 
 
-def _row(children: Iterable[Any]) -> Any:
-    return ipywidgets.Box(list(children), layout={"flex_flow": "row wrap", "align_items": "flex-end"})
+def _message(text: str, error: Exception | None = None) -> str:
+    return text and f'<div class="mini-lib-{"error" if error else "note"}">{html.escape(text)}</div>'
+
+
+def _row(children: Iterable[Any], **layout: str) -> Any:
+    return ipywidgets.Box(
+        list(children), layout={"flex_flow": "row wrap", "align_items": "flex-end"} | layout
+    )
 
 
 def _model_ids(widget: Any) -> set[str]:
-    return {widget.model_id}.union(*map(_model_ids, getattr(widget, "children", ())))
+    # A child that has been closed has no id.
+    own = {widget.model_id} if widget.comm else set()
+    return own.union(*map(_model_ids, getattr(widget, "children", ())))
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

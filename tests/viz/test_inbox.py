@@ -5,6 +5,7 @@ from jupyter_client.manager import start_new_kernel
 
 ENDLESS = """
 import itertools
+import ipywidgets
 from mini_lib.viz.controls import slider
 from mini_lib.viz.style import CourseFigure
 from mini_lib.viz.widget import RunWidget
@@ -14,9 +15,12 @@ def count(n):
         figure = CourseFigure((1, 0.3))
         figure.text(0, 0, step)
         yield figure
+        if step == 1:
+            widget.view.children += (late,)
 
+late = ipywidgets.Button()
 widget = RunWidget(count, n=slider("n", 1, 1, 2))
-parts = widget.run_button, widget.stop_button, widget.controls["n"], widget.picture, widget.status
+parts = widget.run_button, widget.stop_button, widget.controls["n"], widget.picture, widget.status, late
 print(*(part.model_id for part in parts), end="")
 """
 CLICK = {"method": "custom", "content": {"event": "click"}}
@@ -45,11 +49,11 @@ def wait_for(client, wanted):
     pytest.fail("The run went on, and the message did not come.")
 
 
-@pytest.mark.parametrize("how", ["stop", "slider"])
+@pytest.mark.parametrize("how", ["stop", "slider", "late"])
 def test_a_run_draws_within_its_click_and_ends_when_the_reader_acts(client, how):
     client.execute(ENDLESS)
     printed = wait_for(client, lambda content: content.get("name") == "stdout" or "traceback" in content)
-    run, stop, slider, picture, status = printed["content"]["text"].split()
+    run, stop, slider, picture, status, late = printed["content"]["text"].split()
 
     click = send(client, run, CLICK)
     wait_for(client, lambda content: content.get("comm_id") == picture)
@@ -61,7 +65,8 @@ def test_a_run_draws_within_its_click_and_ends_when_the_reader_acts(client, how)
         assert update["content"].get("comm_id") == picture
         assert update["parent_header"]["msg_id"] == click
 
-    send(client, *((stop, CLICK) if how == "stop" else (slider, MOVE)))
-    assert "Stopped" in str(wait_for(client, lambda content: content.get("comm_id") == status)["content"])
+    send(client, *{"stop": (stop, CLICK), "slider": (slider, MOVE), "late": (late, CLICK)}[how])
+    for word in ("Stopping", "Stopped"):
+        assert word in str(wait_for(client, lambda content: content.get("comm_id") == status)["content"])
     result = wait_for(client, lambda content: "text/plain" in content.get("data", {}))
     assert result["content"]["data"]["text/plain"] == "'a cell that waits its turn'"

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from mini_lib.viz import style
-from mini_lib.viz.style import literal, new_figure, to_png
+from mini_lib.viz.style import literal, new_figure, ran_on, to_png
 
 
 def pixels(png):
@@ -28,6 +28,17 @@ def test_the_picture_is_the_one_that_matplotlib_saves(margins):
     assert np.array_equal(picture, pixels(saved.getvalue()))
     assert picture[0, 0].tolist() == [255, 255, 255]
     assert dict.copy(mpl.rcParams) == settings
+
+
+@pytest.mark.parametrize("caption", [[], ["Stages: 8"] * 30, ["W" * 300]])
+def test_the_caption_and_the_device_go_under_the_figure_and_inside_the_edges(caption):
+    figure, _ = new_figure(margins=(1, 1, 1, 1))
+    plain = pixels(to_png(figure))
+    captioned = pixels(to_png(ran_on(figure, "cpu"), caption))
+    assert np.array_equal(captioned[: len(plain)], plain)
+    strip = captioned[len(plain) :]
+    assert strip.min() < 100 and np.ptp(strip[:, -4:]) == np.ptp(strip[-1]) == 0
+    assert not np.array_equal(captioned, pixels(to_png(ran_on(figure, "meta"), caption)))
 
 
 def test_margins_are_in_inches():

@@ -1,13 +1,26 @@
 import asyncio
 import gc
+import itertools
+import re
 from functools import partial
 
+import ipywidgets
 import pytest
 import torch
+import traitlets
 
-from mini_lib.viz.controls import choice, log_slider, multi_choice, option_slider, slider, text, toggle
+from mini_lib.viz.controls import (
+    Control,
+    choice,
+    log_slider,
+    multi_choice,
+    option_slider,
+    slider,
+    text,
+    toggle,
+)
 from mini_lib.viz.style import CourseFigure, to_png
-from mini_lib.viz.widget import RUN_AT_ONCE, WIDGET_VIEW, RunWidget, Widget
+from mini_lib.viz.widget import RUN_AT_ONCE, RunWidget, Widget
 from tests.widgets import apply, drive
 
 
@@ -18,7 +31,11 @@ def picture_of(value):
 
 
 def shows(widget, value):
-    return bytes(widget.picture.value) == to_png(picture_of(value))
+    return bytes(widget.picture.value) == to_png(picture_of(value), widget.result.caption)
+
+
+def dimmed(widget):
+    return "mini-lib-outdated" in widget._latest._dom_classes
 
 
 @pytest.mark.parametrize(
@@ -58,10 +75,11 @@ def test_an_error_shows_as_text_until_it_is_mended():
     widget = Widget(lambda typed: picture_of(int(typed)), typed=text("<i>", "1"))
     widget.controls["typed"].value = "<b>"
     assert "&lt;b&gt;" in widget.status.value
-    assert shows(widget, 1)
+    assert shows(widget, 1) and dimmed(widget)
+    assert widget.result.caption == ["<i>: 1"]
     apply(widget, typed="2")
     assert widget.status.value == ""
-    assert shows(widget, 2)
+    assert shows(widget, 2) and not dimmed(widget)
 
 
 def test_an_error_with_the_first_settings_is_raised():
@@ -69,11 +87,48 @@ def test_an_error_with_the_first_settings_is_raised():
         Widget(lambda n: 1 / n, n=slider("", 0, 0, 1))
 
 
-def test_display_offers_a_view_and_a_picture():
-    widget = Widget(lambda n: picture_of(n), n=slider("", 1, 0, 1))
-    bundle = widget._repr_mimebundle_()
-    assert bundle[WIDGET_VIEW]["model_id"] == widget.view.model_id
-    assert bundle["image/png"] == to_png(picture_of(1))
+def test_the_caption_gives_each_setting_as_its_control_does():
+    lines = traitlets.HasTraits()
+    lines.add_traits(value=traitlets.Tuple(("a" * 200, "b" * 60)))
+    widget = Widget(
+        lambda **_: picture_of(0),
+        torch.device("cpu"),
+        cap=option_slider("Cap", {"1": 1, "none": float("inf")}, float("inf")),
+        family=choice("Family", {"both": ("a", "b")}),
+        methods=multi_choice("Methods", {"SGD": "s", "Adam": "a"}, ["s", "a"]),
+        share=slider("Share", 0.1 + 0.2, 0, 1, 0.1),
+        again=toggle("Share"),
+        typed=text("Typed", "F0\nB0", rows=2),
+        racers=Control(lines, ipywidgets.Box()),
+    )
+    *short, first, second = widget.result.caption
+    assert short == [
+        "Cap: none",
+        "Family: both",
+        "Methods: SGD, Adam",
+        "Share: 0.3",
+        "again: no",
+        "Typed: F0 / B0",
+    ]
+    assert (first, second) == ("racers: " + "a" * 101 + "…", "b" * 60)
+    assert widget.figure.device == "CPU"
+
+
+def test_a_table_and_notes_follow_a_run_and_stay_text(monkeypatch):
+    monkeypatch.setattr("mini_lib.viz.widget.SECONDS_BETWEEN_PICTURES", 0)
+    monkeypatch.setattr("mini_lib.viz.widget.WORK_PER_DRAWING", 0)
+
+    def run():
+        for step in range(3):
+            figure = picture_of(step)
+            figure.table, figure.notes = [{"<h>": "<i>", "step": step}, {"loss": 1 / 3}], ["a < b"]
+            yield figure
+
+    widget, seen = RunWidget(run), []
+    widget.table.observe(lambda change: seen.append(re.findall("<t[hd]>(.*?)</t", change.new)), "value")
+    widget.run()
+    assert seen == [["&lt;h&gt;", "step", "loss", "&lt;i&gt;", step, "", "", "", "0.3333"] for step in "12"]
+    assert "<p>a &lt; b</p>" in widget.table.value
 
 
 @pytest.fixture
@@ -113,7 +168,49 @@ def test_a_run_starts_from_the_button_and_is_remembered(counter):
 
 def test_a_stored_notebook_gets_the_finished_picture(counter, monkeypatch):
     monkeypatch.setenv(RUN_AT_ONCE, "1")
-    assert counter[0]._repr_mimebundle_()["image/png"] == to_png(picture_of(3))
+    assert counter[0]._repr_mimebundle_()["image/png"] == to_png(picture_of(3), ["n: 3"])
+
+
+def test_a_picture_is_dimmed_while_the_settings_are_not_its_own(counter):
+    widget, _ = counter
+    assert widget.result.caption == ["NOT RUN YET", "n: 3"]
+    apply(widget)
+    widget.controls["n"].value = 4
+    assert dimmed(widget) and widget.result.caption == ["n: 3"]
+    widget.controls["n"].value = 3
+    assert not dimmed(widget)
+
+
+def test_a_widget_that_does_not_remember_measures_anew(counter):
+    widget, log = counter
+    widget.remembers = False
+    apply(widget)
+    apply(widget)
+    assert log.count("closed") == 2 and "Finished in" in widget.status.value
+
+
+@pytest.mark.parametrize("error", [None, OSError("a worker will not end")])
+def test_it_says_that_it_is_stopping_until_the_run_has_cleaned_up(error):
+    said = []
+
+    def run():
+        yield picture_of(0)
+        try:
+            yield from itertools.repeat(None)
+        finally:
+            said.append(widget.status.value)
+            if error:
+                raise error
+
+    async def notebook():
+        widget.run()
+        await asyncio.sleep(0.03)
+        widget.stop()
+
+    widget = RunWidget(run)
+    asyncio.run(notebook())
+    assert "Stopping…" in said[0]
+    assert str(error or "Stopped.") in widget.status.value and not widget.run_button.disabled
 
 
 def test_a_stopped_run_is_closed_and_not_remembered(counter):
@@ -128,6 +225,7 @@ def test_a_stopped_run_is_closed_and_not_remembered(counter):
     widget.picture.observe(press_stop, "value")
     apply(widget)
     assert log[2:] == ["closed"]
+    assert widget.result.caption == ["UNFINISHED RUN", "n: 3"]
     assert (widget.run_button.disabled, widget.stop_button.disabled) == (False, True)
     widget.picture.unobserve(press_stop, "value")
     apply(widget)

@@ -1,0 +1,68 @@
+"""What a widget leaves in its notebook, so that its result outlives the kernel.
+
+A widget's view is only the address of something in the kernel. So a second, plain output follows it, and is kept
+up to date. The live view hides that copy with a style rule, which goes when the view does.
+"""
+
+import base64
+from collections.abc import Iterable, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+
+from IPython.display import display, update_display
+
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
+STYLE_SHEET = Path(__file__).with_name("static") / "custom.css"
+
+
+class Output:
+    """The two outputs of the view that has this id."""
+
+    def __init__(self, model_id: str) -> None:
+        self._model_id, self._name, self._shown = model_id, f"mini-lib-{model_id}", False
+        self._parts: list[tuple[bytes, str]] = []
+
+    @property
+    def style(self) -> str:
+        """For the view to hold."""
+        return f"<style>{STYLE_SHEET.read_text(encoding='utf-8')}.{self._name} {{ display: none }}</style>"
+
+    def show(self) -> None:
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._model_id}
+        display({WIDGET_VIEW: view, "text/plain": "<widget>"}, raw=True)
+        display(self._copy(), raw=True, display_id=self._name)
+        self._shown = True
+
+    def keep(self, parts: Iterable[tuple[bytes, str]]) -> None:
+        """Make these pictures, each with the HTML of its table, the ones that stay."""
+        self._parts = list(parts)
+        if self._shown:
+            update_display(self._copy(), raw=True, display_id=self._name)
+
+    def _copy(self) -> dict[str, str]:
+        body = "".join(
+            f'<img src="data:image/png;base64,{base64.b64encode(png).decode()}" alt="A widget\'s result">{table}'
+            for png, table in self._parts
+        )
+        hint = "<p><em>Run the cell to bring back the controls.</em></p>"
+        return {
+            "text/html": f'<div class="mini-lib-kept {self._name}">{body}{hint}</div>',
+            "text/plain": "<the widget's last result>",
+        }
+
+
+def drop_dead_views(notebook: MutableMapping[str, Any]) -> None:
+    """Take out the widget views that would reopen as errors, because the notebook does not hold their state."""
+    stored = notebook.get("metadata", {}).get("widgets", {}).get(WIDGET_STATE, {}).get("state", {})
+    for cell in notebook.get("cells", ()):
+        if "outputs" in cell:
+            cell["outputs"] = [output for output in cell["outputs"] if _survives(output, stored)]
+
+
+def _survives(output: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+    data = output.get("data", {})
+    if WIDGET_VIEW not in data or data[WIDGET_VIEW].get("model_id") in stored:
+        return True
+    del data[WIDGET_VIEW]
+    return bool(data.keys() - {"text/plain"})

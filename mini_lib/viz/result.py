@@ -1,0 +1,81 @@
+"""A figure together with what made it. Captions, pins and saved files read this, and never the controls."""
+
+import dataclasses
+import functools
+import html
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+
+from matplotlib.figure import Figure
+
+from mini_lib.viz.style import Rows, to_png
+
+LONGEST_PHRASE = 110  # characters
+
+
+class State(StrEnum):
+    NOT_RUN = "not run yet"
+    UNFINISHED = "unfinished run"
+    FINISHED = "finished"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Result:
+    figure: Figure
+    settings: Mapping[str, Sequence[str]]  # under each control's label, its value or its several items
+    key: str  # the same for the same settings
+    state: State
+
+    @property
+    def caption(self) -> list[str]:
+        phrases = [] if self.state == State.FINISHED else [self.state.upper()]
+        for label, items in self.settings.items():
+            # Short items share a phrase. Long ones get one each, so that shortening loses none of them.
+            joined = f"{label}: {', '.join(items) or 'none'}"
+            fits = len(items) < 2 or len(joined) <= LONGEST_PHRASE
+            phrases += [joined] if fits else [f"{label}: {items[0]}", *items[1:]]
+        return [_shortened(phrase) for phrase in phrases]
+
+    @functools.cached_property
+    def png(self) -> bytes:
+        return to_png(self.figure, self.caption)
+
+    @property
+    def table(self) -> Rows:
+        return getattr(self.figure, "table", ())
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return getattr(self.figure, "notes", ())
+
+    @property
+    def html(self) -> str:
+        """The table and the notes."""
+        parts = [_table_html(self.table)] if self.table else []
+        parts += [f"<p>{html.escape(note)}</p>" for note in self.notes]
+        # The other two classes keep MathJax from reading what lies between dollar signs.
+        classes = "mini-lib-table tex2jax_ignore mathjax_ignore"
+        return f'<div class="{classes}">{"".join(parts)}</div>' if parts else ""
+
+
+def headings_of(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(heading for row in rows for heading in row))
+
+
+def _table_html(rows: Rows) -> str:
+    headings = headings_of(rows)
+    head = "".join(f"<th>{_cell(heading)}</th>" for heading in headings)
+    lines = ("".join(f"<td>{_cell(row.get(heading))}</td>" for heading in headings) for row in rows)
+    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
+    return "" if value is None else html.escape(str(value))
+
+
+def _shortened(phrase: str) -> str:
+    line = " / ".join(phrase.splitlines())
+    return line if len(line) <= LONGEST_PHRASE else line[: LONGEST_PHRASE - 1] + "\N{HORIZONTAL ELLIPSIS}"
