@@ -15,6 +15,8 @@ from urllib.parse import quote, urljoin
 
 from playwright.sync_api import Locator, Page, expect, sync_playwright
 
+from mini_lib.viz.outputs import WIDGET_VIEW
+
 CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -121,14 +123,18 @@ def lab_command(page: Page, name: str, **arguments: object) -> None:
     page.evaluate("async ([name, x]) => { await jupyterapp.commands.execute(name, x) }", [name, arguments])
 
 
-def run_chapter(page: Page, name: str) -> list[Locator]:
-    """Open a notebook, run all its cells, and return its widgets."""
+def open_chapter(page: Page, name: str) -> None:
     # A new workspace, so that the notebook before does not open again.
     page.goto(urljoin(page.url, f"/lab/workspaces/{secrets.token_hex(4)}/tree/{quote(name)}"))
     page.wait_for_function(
         "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'"
     )
     page.evaluate("jupyterapp.shell.collapseLeft()")
+
+
+def run_chapter(page: Page, name: str) -> list[Locator]:
+    """Open a notebook, run all its cells, and return its widgets."""
+    open_chapter(page, name)
     lab_command(page, "notebook:run-all-cells")
     check_no_error(page)
     # A widget's view is built a little after its cell has finished.
@@ -136,6 +142,35 @@ def run_chapter(page: Page, name: str) -> list[Locator]:
     widgets = page.locator(".mini-lib-widget")
     expect(widgets).to_have_count(notebook.count('"text/plain":"<widget>"'))
     return widgets.all()
+
+
+def save_restart_reopen(page: Page) -> list[Locator]:
+    """Save the open notebook, end its kernel, and open it again. Returns what each widget has left behind."""
+    name = page.evaluate("jupyterapp.shell.currentWidget.context.path")
+    wait_for_kernel(page)
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+    open_chapter(page, name)
+    notebook = page.evaluate("JSON.stringify(jupyterapp.shell.currentWidget.model.toJSON())")
+    if WIDGET_VIEW in notebook:
+        raise AssertionError(
+            "The saved notebook has a view of a widget that is gone, which shows as an error."
+        )
+    kept = page.locator(".mini-lib-kept:visible")
+    expect(kept).to_have_count(notebook.count("mini-lib-kept"))
+    return kept.all()
+
+
+def wait_for_kernel(page: Page) -> None:
+    """The kernel answers in order, so after this it has answered every earlier click."""
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestKernelInfo()")
+
+
+def set_look(page: Page, theme: str, width: int) -> None:
+    lab_command(page, "apputils:change-theme", theme=theme)
+    expect(page.locator("body")).to_have_attribute("data-jp-theme-name", theme)
+    expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+    page.set_viewport_size({"width": width, "height": WINDOW[1]})
 
 
 def check_no_error(page: Page) -> None:
@@ -159,9 +194,10 @@ def move_a_slider(widget: Locator) -> str:
 def picture_changes(widget: Locator) -> Iterator[None]:
     """Wait, after the body, until the widget shows a new picture."""
     # Each picture gets a new address, and ipywidgets sends none that equals the one before.
-    before = widget.locator("img").get_attribute("src") or ""
+    picture = widget.locator("img").first  # a pinned one comes second
+    before = picture.get_attribute("src") or ""
     yield
-    expect(widget.locator("img")).not_to_have_attribute("src", before)
+    expect(picture).not_to_have_attribute("src", before)
 
 
 def button(widget: Locator, name: str) -> Locator:

@@ -11,7 +11,8 @@ import nbformat
 from nbclient import NotebookClient
 from nbformat import NotebookNode
 
-from mini_lib.viz.widget import RUN_AT_ONCE, WIDGET_VIEW
+from mini_lib.viz.outputs import drop_dead_views
+from mini_lib.viz.widget import RUN_AT_ONCE
 
 NOTEBOOKS = Path(__file__).resolve().parents[1] / "notebooks"
 METADATA = {
@@ -48,8 +49,9 @@ def execute(path: Path) -> NotebookNode:
 
 
 def tidy(notebook: NotebookNode) -> None:
-    """Keep what a reader with no kernel can see: text and pictures, but no widget and no progress bar."""
+    """Keep what a reader with no kernel can see: text, pictures and tables, but no widget and no progress bar."""
     notebook.metadata = nbformat.from_dict(METADATA)
+    drop_dead_views(notebook)
     for cell in notebook.cells:
         cell.metadata = nbformat.from_dict({"tags": tags} if (tags := cell.metadata.get("tags")) else {})
         if cell.cell_type == "code":
@@ -67,8 +69,6 @@ def _tidy_outputs(outputs: list[NotebookNode]) -> list[NotebookNode]:
             if kept and kept[-1].get("name") == output.name:
                 kept[-1].text += output.text
                 continue
-        elif output.get("data", {}).pop(WIDGET_VIEW, None) and "image/png" not in output.data:
-            continue
         kept.append(output)
     return kept
 

@@ -11,7 +11,7 @@ from scripts.execute_notebooks import NOTEBOOKS, find
 
 LOOKS = {
     "dark": ("JupyterLab Dark", browser.WINDOW[0]),
-    "narrow": ("JupyterLab Light", 520),
+    "narrow": ("JupyterLab Light", 480),
     "light": ("JupyterLab Light", browser.WINDOW[0]),
 }
 SETTLING_MS = 500  # for the page to show what the kernel has sent
@@ -39,17 +39,13 @@ def finish(widget: Locator) -> None:
         expect(stop).to_be_disabled()
         run.click()
         expect(widget.locator(".mini-lib-error").or_(widget.get_by_text("Finished"))).to_be_visible()
-    # The kernel answers in order, so after this it has also answered the slider.
-    widget.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestKernelInfo()")
+    browser.wait_for_kernel(widget.page)
     widget.page.wait_for_timeout(SETTLING_MS)
 
 
 def photograph(page: Page, widgets: list[Locator], name: str, folder: Path) -> None:
     for look, (theme, width) in LOOKS.items():
-        browser.lab_command(page, "apputils:change-theme", theme=theme)
-        expect(page.locator("body")).to_have_attribute("data-jp-theme-name", theme)
-        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
-        page.set_viewport_size({"width": width, "height": browser.WINDOW[1]})
+        browser.set_look(page, theme, width)
         for number, widget in enumerate(widgets):
             widget.screenshot(path=folder / f"{name}_{number}_{look}.png")
 
@@ -58,6 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("notebooks", nargs="*", type=find, help="paths, or starts of names (default: all)")
     parser.add_argument("--folder", type=Path, default=Path("screenshots"), help="where the pictures go")
+    parser.add_argument("--pin", action="store_true", help="also pin each result, and draw another beside it")
     arguments = parser.parse_args()
     if browser.find_chromium() is None:
         parser.error("No browser found. Install Chromium, or set CHROMIUM to its path.")
@@ -67,6 +64,9 @@ def main() -> None:
             widgets = browser.run_chapter(page, path.name)
             for widget in widgets:
                 work(widget)
+                if arguments.pin:
+                    browser.button(widget, "Pin").click()
+                    work(widget)
             photograph(page, widgets, path.stem, arguments.folder)
             page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
             print(f"{path.name}: {len(widgets)} widgets", flush=True)

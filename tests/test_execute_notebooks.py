@@ -3,7 +3,7 @@ import io
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 from tqdm import tqdm
 
-from mini_lib.viz.widget import WIDGET_VIEW
+from mini_lib.viz.outputs import WIDGET_VIEW
 from scripts.execute_notebooks import tidy
 
 

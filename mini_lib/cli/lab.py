@@ -3,10 +3,15 @@
 import argparse
 import os
 import shutil
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 from mini_lib.course.files import shipped_folder
+
+FOLDER = "mini-lib-course"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "folder",
         nargs="?",
         type=Path,
-        default=Path("mini-lib-course"),
-        help="where the notebooks go; one that is already there is kept (default: %(default)s)",
+        help=f"where the notebooks go; any already there are kept (default: the copy you are in, or {FOLDER})",
     )
     parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
     parser.add_argument(
@@ -29,10 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.port is not None and not 0 < arguments.port < 65536:
         raise ValueError(f"--port must be from 1 to 65535, not {arguments.port}.")
-    folder = arguments.folder.expanduser().resolve()
     chapters = sorted(shipped_folder("notebooks").glob("*.ipynb"))
     if not chapters:
         raise ValueError("This copy of mini_lib has no notebooks. Install it again.")
+    folder = (arguments.folder or default_folder(chapters)).expanduser().resolve()
     copied = copy_missing(chapters, folder)
     print(f"The course is in {folder}: {copied} notebooks copied, {len(chapters) - copied} already there.")
     if copied < len(chapters):
@@ -40,6 +44,17 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.copy_only:
         open_lab(folder / chapters[0].name, browser=not arguments.no_browser, port=arguments.port)
     return 0
+
+
+def default_folder(chapters: list[Path]) -> Path:
+    """The reader's copy of the course, if this is in it or beside it, and else a new one here."""
+    here = Path.cwd()
+    for folder in (here, here / FOLDER, *here.parents):
+        found = sum(os.path.lexists(folder / chapter.name) for chapter in chapters)
+        is_copy = (folder.name == FOLDER and found) or found > len(chapters) / 2
+        if is_copy and not folder.samefile(chapters[0].parent):
+            return folder
+    return here / FOLDER
 
 
 def copy_missing(files: list[Path], folder: Path) -> int:
@@ -64,11 +79,27 @@ def open_lab(notebook: Path, *, browser: bool, port: int | None) -> None:
         )
     from jupyterlab.labapp import LabApp
 
-    options = [str(notebook)]
+    from mini_lib.viz.outputs import STYLE_SHEET, drop_dead_views
+
+    def before_saving(model: dict[str, Any], **_others: object) -> None:
+        if model.get("type") == "notebook" and model.get("content"):
+            drop_dead_views(model["content"])
+
+    # Lab's terminals find `mini-lib` and this Python, even if the environment was never activated.
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    options = [str(notebook.parent), f"--LabApp.default_url=/lab/tree/{quote(notebook.name)}", "--custom-css"]
     if not browser:
         options.append("--no-browser")
     if port:
         options.append(f"--port={port}")
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         options.append("--allow-root")  # as in most containers; Jupyter still asks for its token
-    LabApp.launch_instance(options)
+    server = LabApp.initialize_server(options)
+    server.contents_manager.register_pre_save_hook(before_saving)
+    settings = server.web_app.settings
+    settings["static_custom_path"].append(
+        str(STYLE_SHEET.parent)
+    )  # a style sheet of the reader's comes first
+    if "terminal_manager" in settings and "shell_command" not in server.terminado_settings:
+        del settings["terminal_manager"].shell_command[1:]  # a login shell would reset PATH
+    server.start()

@@ -42,7 +42,7 @@ MEMORY_COLOURS = {
 }
 DTYPE_COLOURS = {"float64": INDIGO, "float32": BLUE, "bfloat16": GREEN, "float16": ORANGE}
 # The metadata of a picture that a dark theme should adapt.
-FOR_LIGHT_THEMES = {"image/png": {"needs_background": "light"}}
+FOR_LIGHT_THEMES = {"needs_background": "light"}
 
 Margins = tuple[float, float, float, float]
 Rows = Sequence[Mapping[str, object]]  # each from a column's heading to its value

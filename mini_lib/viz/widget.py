@@ -18,7 +18,6 @@ from matplotlib.figure import Figure
 from mini_lib.viz.controls import Control, button, describe
 from mini_lib.viz.inbox import message_waits, readable_kernel
 from mini_lib.viz.isolation import Isolation
-from mini_lib.viz.outputs import WIDGET_VIEW as WIDGET_VIEW
 from mini_lib.viz.outputs import Output
 from mini_lib.viz.pinning import Pin
 from mini_lib.viz.result import Result, State
@@ -313,7 +312,7 @@ class _Pane(ipywidgets.VBox):
     def __init__(self) -> None:
         self.picture = ipywidgets.Image(format="png", layout={"align_self": "flex-start", "margin": "0"})
         self.table = ipywidgets.HTML()
-        layout = {"flex": "1 1 700px", "margin": "6px 6px 0 0"}
+        layout = {"flex": "1 1 700px", "margin": "6px 6px 0 0", "overflow": "auto"}
         super().__init__([self.picture, self.table], layout=layout)
         self.add_class("mini-lib-pane")
 

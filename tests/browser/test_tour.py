@@ -1,26 +1,21 @@
 """The first chapter in JupyterLab and Chromium, as a reader meets it."""
 
-import os
+import re
 from urllib.parse import urljoin
 
-import pytest
 from playwright.sync_api import expect
 
 from scripts import browser
 
 
-@pytest.fixture
-def page(tmp_path):
-    if browser.find_chromium() is None:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("The browser test needs Chromium on PATH, or its path in CHROMIUM.")
-    with browser.course_in_browser(tmp_path) as page:
-        yield page
-
-
-def test_a_reader_moves_a_slider_runs_and_stops(page):
+def test_a_reader_moves_a_slider_runs_and_stops(page, tmp_path):
     stranger = page.context.browser.new_page()
     assert stranger.goto(urljoin(page.url, "/api/contents")).status == 403
+
+    # The address that `--no-browser` prints opens the tour.
+    address = re.search(r"http://127\S+token=", (tmp_path / "jupyter.log").read_text())[0]
+    page.goto(address.partition("?")[0])
+    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.context?.path === '00_tour.ipynb'")
 
     widgets = browser.run_chapter(page, "00_tour.ipynb")
     widget = next(widget for widget in widgets if browser.button(widget, "Run").count())

@@ -66,3 +66,23 @@ def test_a_bad_port_is_refused_before_anything_is_copied(course, capsys):
     assert main(["lab", str(course), "--port", "70000"]) == 1
     assert "--port must" in capsys.readouterr().err
     assert not course.exists()
+
+
+@pytest.mark.parametrize("name", ["mini-lib-course", "renamed"])
+@pytest.mark.parametrize("inside", [".", "results"])
+def test_inside_a_copy_it_opens_that_copy(course, monkeypatch, capsys, name, inside):
+    course = course.with_name(name)
+    copy(course)
+    (course / inside).mkdir(exist_ok=True)
+    monkeypatch.chdir(course / inside)
+    assert main(["lab", "--copy-only"]) == 0
+    assert f"is in {course}: 0 notebooks copied" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("here", ["shipped", "downloads"])
+def test_neither_the_originals_nor_one_stray_chapter_count_as_a_copy(course, tmp_path, monkeypatch, here):
+    (tmp_path / "downloads").mkdir()
+    (tmp_path / "downloads" / "00_a.ipynb").touch()
+    monkeypatch.chdir(tmp_path / here)
+    assert main(["lab", "--copy-only"]) == 0
+    assert len(contents(tmp_path / here / "mini-lib-course")) == 2
