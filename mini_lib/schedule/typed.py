@@ -34,10 +34,15 @@ def read_schedule(source: Any) -> Schedule:
     for worker, (line, _) in enumerate(worded):
         if isinstance(line, str) and (label := LABEL.match(line)) and int(label[1]) != worker:
             raise ValueError(
-                f"Row {worker} of schedule is labelled {label[0]!r}. List the rows in order from 0."
+                f"Row {worker} of schedule is labelled {label[0]!r}. Numbering starts at 0: list the rows in order."
             )
     rows = tuple(tuple(_action(word, worker) for word in words) for worker, (_, words) in enumerate(worded))
     actions = [action for row in rows for action in row]
+    for what, field in (("micro-batch", "microbatch"), ("stage", "stage")):
+        if min(getattr(action, field) for action in actions) == 1:
+            raise ValueError(
+                f"The first {what} in schedule is number 1. Numbering starts at 0, so take 1 from each."
+            )
     schedule = Schedule(1 + max(a.stage for a in actions), 1 + max(a.microbatch for a in actions), rows)
     _check_placement(schedule)
     _check_complete(schedule, Counter(actions))

@@ -17,12 +17,13 @@ from matplotlib.transforms import Affine2D
 
 from mini_lib.checks import check_choice
 from mini_lib.schedule import Event, Kind
-from mini_lib.viz.style import ACTION_COLOURS, INK, literal
+from mini_lib.viz.style import ACTION_COLOURS, INK, Rows, literal
 
 BOX_HEIGHT = 0.84  # of a row
 LABEL_SIZES = (9.0, 8.0, 7.0, 6.0)  # in points: a label takes the largest that fits, or is left out
 MOST_ROW_NUMBERS = 8
 LEGEND_NAMES: dict[str, str] = {Kind.WEIGHT: "weight gradient", Kind.STEP: "update"}
+SAVED_FIELDS = ("replica", "worker", "stage", "batch", "microbatch", "version", "delay")
 
 Label = Literal["microbatch", "version"] | Callable[[Event], object] | None
 
@@ -59,7 +60,7 @@ def draw_timeline(
     for number, event in enumerate(events):
         by_colour[_colour(event.kind, pale=event.stage != event.worker)].append(number)
     boxes = {colour: spans[numbers] for colour, numbers in by_colour.items()}
-    axes.add_collection(_Boxes(boxes), autolim=False)
+    axes.add_collection(_Boxes(boxes, functools.partial(event_rows, events, scale, unit)), autolim=False)
     # An update may take no time at all, so it gets a line as well as a box.
     bars = [[(end, row - 0.5), (end, row + 0.5)] for _, end, row in spans[is_step]]
     axes.add_collection(LineCollection(bars, colors=ACTION_COLOURS["step"], linewidths=1.2), autolim=False)
@@ -74,6 +75,20 @@ def draw_timeline(
     axes.set_xlabel("time" if unit is None else f"time ({unit})")
     axes.grid(False)
     _number_rows(axes, rows)
+
+
+def event_rows(events: Sequence[Event], scale: float = 1.0, unit: str | None = None) -> Rows:
+    """The events as they are saved, one to a row."""
+    suffix = "" if unit is None else f" ({unit})"
+    return [
+        {
+            "action": event.kind,
+            **{name: getattr(event, name) for name in SAVED_FIELDS},
+            f"start{suffix}": event.start * scale,
+            f"end{suffix}": event.end * scale,
+        }
+        for event in events
+    ]
 
 
 def action_legend(events: Sequence[Event]) -> list[Patch]:
@@ -105,7 +120,8 @@ def _number_rows(axes: Axes, rows: list[tuple[int, int]]) -> None:
 class _Boxes(PathCollection):
     """One path for all the boxes of each colour. White edges part them, unless edges would hide them."""
 
-    def __init__(self, spans_by_colour: dict[str, np.ndarray]) -> None:
+    def __init__(self, spans_by_colour: dict[str, np.ndarray], numbers: Callable[[], Rows]) -> None:
+        self.numbers = numbers  # for a widget's Save
         paths = []
         for spans in spans_by_colour.values():
             start, end, row = spans.T

@@ -1,8 +1,10 @@
+import re
+
 import pytest
 
 from mini_lib.course.schedules import simulate_workers
 from mini_lib.schedule import make_schedule
-from mini_lib.viz.schedules import FIRST_TYPED, plot_schedules, schedule_widget, typed_widget
+from mini_lib.viz.schedules import FIRST_TYPED, draw_schedule, plot_schedules, schedule_widget, typed_widget
 from mini_lib.viz.style import to_png
 from tests.widgets import apply, drive
 
@@ -22,6 +24,27 @@ def test_the_schedule_widget_follows_its_controls():
     assert "delay up to 1" in shown(apply(widget, max_delay=1))[0]
 
 
+@pytest.mark.parametrize(("workers", "microbatches"), [(4, 8), (1, 1), (16, 1), (16, 16), (2, 16)])
+def test_the_asynchronous_schedule_shows_its_steady_state_even_at_one_batch(workers, microbatches):
+    def steady(**changes):
+        figure = apply(widget, name="async", workers=workers, microbatches=microbatches, **changes)
+        return figure.axes[0].texts[0].get_text()
+
+    widget = schedule_widget()
+    assert steady() == "steady state: bubble 0%"
+    batches = int(re.match(r"Asynchronous, (\d+) batches", shown(widget.figure)[0])[1])
+    assert batches > 1 and f"time {3 * (batches * microbatches + workers - 1)}," in shown(widget.figure)[0]
+    assert (steady(max_delay=0) == "steady state: bubble 0%") == (workers == 1)
+
+
+def test_boxes_too_thin_to_tell_apart_are_enlarged():
+    assert len(draw_schedule("1f1b", 16, 16, 1, 15, 0.0, 1.0).axes) == 2
+    figure = draw_schedule("1f1b", 16, 16, 8, 15, 2.0, 3.0)
+    start, end = figure.axes[2].get_xlim()
+    assert figure.axes[2].bbox.width / (end - start) > 12  # pixels for a forward
+    assert len(figure.numbers()) == 8 * 16 * (2 * 16 + 1)
+
+
 def test_the_typed_widget_does_what_the_chapter_says():
     widget = typed_widget()
     drive(widget, refusals="Give each worker a line")
@@ -38,10 +61,13 @@ def test_the_typed_widget_does_what_the_chapter_says():
     [
         (FIRST_TYPED.replace("F0 B0 F1 B1 F2", "F0 F1 F2 B0 B1"), "stage 2 waits at F2 for F2 on stage 1"),
         ("F0 B0\nF0", "omits B0"),
+        ("F1 F2 B1 B2\nF1 B1 F2 B2", "first micro-batch in schedule is number 1. Numbering starts at 0"),
+        ("F0@1 B0@1\nF0@2 B0@2", "first stage in schedule is number 1. Numbering starts at 0"),
+        ("stage 1: F0 B0\nstage 2: F0 B0", "Numbering starts at 0"),
         ("F0 B0\n" * 17, "at most 16 workers"),
         ("F0 " * 5000, "at most 10,000 characters"),
     ],
-    ids=["deadlock", "omission", "many rows", "long text"],
+    ids=["deadlock", "omission", "F1 first", "@1 first", "stage 1 first", "many rows", "long text"],
 )
 def test_a_schedule_that_cannot_be_drawn_is_explained(typed, message):
     widget = typed_widget()
