@@ -22,6 +22,8 @@ ROWS = [
     {"cli"},
 ]
 ROW_OF = {package: row for row, packages in enumerate(ROWS) for package in packages}
+# `Trace.plot` imports its drawing when it is called.
+EXCEPTION = (ROOT / "pipeline" / "trace.py", ["viz", "trace"])
 
 
 def imported_by(path):
@@ -39,7 +41,7 @@ def test_imports_follow_the_layers(package):
     for path in paths:
         for top, *rest in imported_by(path):
             assert package == "viz" or top not in ("matplotlib", "ipywidgets"), path
-            if top == "mini_lib" and rest[:1] != [package]:
+            if top == "mini_lib" and rest[:1] != [package] and (path, rest) != EXCEPTION:
                 row = ROW_OF[rest[0] if rest else "pipeline"]
                 assert row < ROW_OF[package], f"{path} imports {'.'.join([top, *rest])}"
 
@@ -64,3 +66,13 @@ pipe = mini_lib.Pipeline(model, 2, torch.nn.MSELoss(), torch.optim.SGD)
 print(len(pipe.fit([(torch.ones(1, 2), torch.ones(1, 2))] * 3).losses))
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "3\n"
+
+
+def test_a_trace_plots_itself_without_ipywidgets():
+    program = """
+import sys
+sys.modules.update(dict.fromkeys(["ipywidgets", "IPython"]))
+from mini_lib.pipeline import Trace
+print(Trace([2.0, 1.0]).plot().axes[0].lines[0].get_ydata().tolist())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[2.0, 1.0]\n"

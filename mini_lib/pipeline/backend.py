@@ -60,6 +60,10 @@ class Backend:
         """Get ready for another run after one has broken off. Returns the updates that the model has kept of it."""
         return 0
 
+    def start(self) -> bool:
+        """Launch any processes that are not running. Returns whether they have had their time to come up."""
+        return True
+
     def close(self) -> None:
         """Stop any processes."""
 

@@ -5,13 +5,14 @@ import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from time import perf_counter
 from typing import Any
 
 import torch
 from torch import nn
 
 from mini_lib.checks import check_choice, check_count
+from mini_lib.clock import now
+from mini_lib.pipeline.randomness import UserStream
 from mini_lib.tree import map_tensors, tensors_in
 from mini_lib.wrapping import wrap_forward, wrappers_of
 
@@ -88,31 +89,26 @@ def layer_times(model: nn.Sequential, sample: Any, repeats: int = 5) -> list[tup
     """Seconds for each layer's (forward, backward), timed on a copy so that the model sees no probe."""
     check_count("repeats", repeats)
     times = []
-    with torch.random.fork_rng(), torch.enable_grad():
+    devices = {tensor.device for tensor in (*model.parameters(), *model.buffers(), *tensors_in(sample))}
+    with UserStream(devices), torch.enable_grad():
         for layer in map(copy.deepcopy, model):
-            runs = [_time_once(layer, sample) for _ in range(repeats)]
+            runs = [_time_once(layer, sample, devices) for _ in range(repeats)]
             times.append((min(run[0] for run in runs), min(run[1] for run in runs)))
             sample = layer(_fresh(sample))
     return times
 
 
-def _time_once(layer: nn.Module, sample: Any) -> tuple[float, float]:
+def _time_once(layer: nn.Module, sample: Any, devices: set[torch.device]) -> tuple[float, float]:
     inputs = _fresh(sample)
-    start = _now()
+    start = now(*devices)
     outputs = [output for output in tensors_in(layer(inputs)) if output.requires_grad]
-    middle = _now()
+    middle = now(*devices)
     torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
-    return middle - start, _now() - middle
+    return middle - start, now(*devices) - middle
 
 
 def _fresh(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad).clone(), value)
-
-
-def _now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return perf_counter()
 
 
 def split(model: nn.Sequential, sizes: Sequence[int]) -> list[nn.Sequential]:

@@ -133,25 +133,27 @@ class Pipeline:
         callback: Callable[[Trace], Any] | None = None,
         every: int = 1,
         memory: bool = False,
+        cuda_events: bool = False,
         progress: bool = True,
     ) -> Trace:
         """Make one update for each (inputs, target) in `batches`.
 
         `callback(trace)` runs where `iter_fit` would yield. `memory` puts a meter on each stage, which
-        slows it. `progress` shows a bar once the run has taken a few seconds.
+        slows it. `cuda_events` has a GPU time its own work, where the trace would otherwise time the launches.
+        `progress` shows a bar once the run has taken a few seconds.
         """
         check_count("every", every)
         if callback is not None:
             check_callable("callback", callback, "lambda trace: print(trace.losses[-1])")
         shown = with_progress(batches) if progress and isinstance(batches, Iterable) else batches
-        with closing(self._train(shown, every if callback else math.inf, memory)) as traces:
+        with closing(self._train(shown, every if callback else math.inf, memory, cuda_events)) as traces:
             for trace in traces:
                 if callback:
                     callback(trace)
         return trace
 
     def iter_fit(
-        self, batches: Batches, *, every: int = 1, memory: bool = False
+        self, batches: Batches, *, every: int = 1, memory: bool = False, cuda_events: bool = False
     ) -> Generator[Trace, None, None]:
         """`fit` as a generator: it yields the growing trace after each `every` updates, and after the last.
 
@@ -160,7 +162,7 @@ class Pipeline:
         generator finishes the batches that have entered the pipe.
         """
         check_count("every", every)
-        return self._train(batches, every, memory)
+        return self._train(batches, every, memory, cuda_events)
 
     def evaluate(self, batches: Batches, metric: Callable[[Any, Any], Any] | None = None) -> float:
         """The mean of `metric(output, target)`, by default the loss, in evaluation mode and without gradients.
@@ -201,6 +203,10 @@ class Pipeline:
             raise ValueError(f"{path} is damaged, and nothing was loaded. Load another copy.") from error
         return content["extra"]
 
+    def start(self) -> bool:
+        """Start any worker processes, which takes seconds, and do not wait. Returns whether the wait is over."""
+        return self._workers.start()
+
     def close(self) -> None:
         """Stop the worker processes, if there are any. Another `fit` starts new ones, and goes on."""
         if self.backend != "local":
@@ -213,15 +219,17 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _train(self, batches: Batches, every: float, memory: bool) -> Generator[Trace, None, None]:
+    def _train(
+        self, batches: Batches, every: float, memory: bool, cuda_events: bool
+    ) -> Generator[Trace, None, None]:
         self._check_idle("fit")
         count = self._count or default_count(self._plan.loss_fn)
         parts = {"microbatches": self.schedule.microbatches, "replicas": self._plan.replicas}
         feed = Feed(batches, partial(cut, **parts, count=count, training=True))
-        trace = Trace()
+        trace = Trace(devices=list(self._plan.devices), cuda_events=cuda_events)
         self._push()
         clock = perf_counter() if self._workers.shares_clock else None
-        start = Start(self._seed, self.updates, clock, memory, self._workers.reads_ahead)
+        start = Start(self._seed, self.updates, clock, memory, cuda_events, self._workers.reads_ahead)
         self._call("begin", start)
         self._fit = start
         try:

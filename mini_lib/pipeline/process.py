@@ -51,6 +51,9 @@ class Crew:
         for process in self.processes:
             process.send(topic, content)
 
+    def has_reply(self) -> bool:
+        return not self._inbox.empty()
+
     def receive(self, timeout: float) -> Reply | None:
         """The next reply, if one comes in time. A process's last is "died", with its exit code."""
         try:

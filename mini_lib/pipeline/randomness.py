@@ -10,17 +10,19 @@ def reseed(device: torch.device, seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
-    elif device.type == "mps":
-        torch.mps.manual_seed(seed)
+    elif _has_generator(device):
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def _has_generator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
 
 
 class UserStream:
     """Sets the generators' states aside for the length of a `with`."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self.accelerators = [
-            (torch.get_device_module(d), d) for d in set(devices) if d.type in ("cuda", "mps")
-        ]
+        self.accelerators = [(torch.get_device_module(d), d) for d in set(devices) if _has_generator(d)]
 
     def __enter__(self) -> Self:
         self.state = torch.get_rng_state()

@@ -25,6 +25,7 @@ class SpawnedBackend(Backend):
         self.crew = Crew(Server.__module__, plan.world)
         self.feeds: dict[str, Feed] = {}
         self.kept: list[dict[str, Any]] = []  # the updaters' states at the last pull, for new workers
+        self.launched_at: float | None = None  # until the new workers' first answers have been taken
 
     def pull(self) -> None:
         tensors, self.kept = dict(enumerate(self._collect("tensors"))), super().updaters()
@@ -42,14 +43,28 @@ class SpawnedBackend(Backend):
         super().load_updaters(states)
         self.kept = list(states)
 
+    def start(self) -> bool:
+        if not self.crew.processes:
+            payloads = [self._payload(rank) for rank in range(self.plan.world)]
+            try:
+                self.crew.start()
+                self.launched_at = monotonic()
+                for process, payload in zip(self.crew.processes, payloads, strict=True):
+                    process.send("start", payload)
+            except BaseException:
+                self.close()
+                raise
+        return not self.launched_at or self.crew.has_reply() or monotonic() > self.launched_at + START_SECONDS
+
     def close(self) -> None:
         self.crew.stop()
         self.feeds = {}
 
     def _run(self, command: str, arguments: Arguments) -> list[Any]:
         try:
-            if not self.crew.processes:
-                self._start()
+            self.start()
+            if self.launched_at:
+                self._await_start()
             for rank, process in enumerate(self.crew.processes):
                 process.send(command, list(map(self._stand_in, arguments(rank))))
             return self._await_results(self.plan.timeout)
@@ -57,11 +72,8 @@ class SpawnedBackend(Backend):
             self.close()
             raise
 
-    def _start(self) -> None:
-        payloads = [self._payload(rank) for rank in range(self.plan.world)]
-        self.crew.start()
-        for process, payload in zip(self.crew.processes, payloads, strict=True):
-            process.send("start", payload)
+    def _await_start(self) -> None:
+        self.launched_at = None
         self._await_results(max(self.plan.timeout, START_SECONDS))
         if self.kept:
             super().load_updaters(self.kept)

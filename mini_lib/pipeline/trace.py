@@ -7,6 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from mini_lib.memory import MemoryLog
 from mini_lib.pipeline.recorder import Report
 from mini_lib.schedule import Event, Kind, Timeline
@@ -21,6 +23,8 @@ class Trace:
     losses: list[float] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)  # each worker's are in order
     memory: dict[int, MemoryLog] = field(default_factory=dict)  # by stage, from `fit(memory=True)`
+    devices: list[torch.device] = field(default_factory=list)  # of each stage, replica by replica
+    cuda_events: bool = False  # whether a GPU's times are those of its work, and not of the launches
 
     @property
     def diverged(self) -> bool:
@@ -49,6 +53,12 @@ class Trace:
     def gaps(self, stage: int) -> list[float | None]:
         """The gap of each micro-batch. It is None where no copy of the forward's weights was kept."""
         return [event.gap for event in self.select(Kind.BACKWARD, stage)]
+
+    def plot(self) -> Any:
+        """A matplotlib figure of the loss, the timeline, the gaps and any memory that was metered."""
+        from mini_lib.viz.trace import plot_trace  # here, so that training needs no matplotlib
+
+        return plot_trace(self)
 
     def export_chrome_trace(self, path: str | PathLike[str]) -> None:
         """Write the events in Chrome's trace format, which Perfetto opens."""

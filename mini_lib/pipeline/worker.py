@@ -32,6 +32,7 @@ class Start(NamedTuple):
     updates: int  # before this fit
     clock: float | None  # the time that counts as 0, or None for a worker's own clock
     memory: bool
+    cuda_events: bool
     read_ahead: bool  # whether a batch may be taken before the one ahead of it has been learnt
 
 
@@ -73,8 +74,8 @@ class Worker:
         self.deals_early = start.read_ahead and self.comm.rank == 0 and not self.plan.schedule.asynchronous
         self.version = 0
         self.batches: dict[int, tuple[int, list[Microbatch]]] = {}  # each with its first micro-batch's number
-        on_accelerator = any(stage.device.type != "cpu" for stage in self.stages.values())
-        self.recorder = Recorder(self.row_number, self.replica, start.clock or perf_counter(), on_accelerator)
+        clock, devices = start.clock or perf_counter(), {i: stage.device for i, stage in self.stages.items()}
+        self.recorder = Recorder(self.row_number, self.replica, clock, devices, start.cuda_events)
         metered = self.stages if start.memory and self.replica == 0 else {}
         self.meters = {index: MemoryMeter(stage.holdings, stage.device) for index, stage in metered.items()}
         self.reset()
@@ -156,7 +157,7 @@ class Worker:
             turn = number if plan.schedule.asynchronous else batch
             yield from peers.share_tied_weights(turn, delay, version=(self.version, delay))
 
-        began = perf_counter()
+        began = self.recorder.now(index)
         # Nothing else goes into the seed, so neither the schedule nor the backend can change a dropout mask.
         seed = hash((self.start.seed, self.replica, index, self.start.updates + batch, number - first))
         flight = Flight(seed, part.share, delay)
@@ -186,7 +187,7 @@ class Worker:
         tied_now = plan.ties and plan.schedule.asynchronous
         lent = (yield from peers.collect_tied_gradients(number)) if tied_now else {}
 
-        began, defer = perf_counter(), index in plan.schedule.split_stages
+        began, defer = self.recorder.now(index), index in plan.schedule.split_stages
         delay, version = stage.flights[number].delay, stage.flights[number].graph_weights
         gap = self._metered(index, stage.gap, number)
         gradients = self._metered(index, stage.backward, number, gradients, lent, defer)
@@ -198,7 +199,7 @@ class Worker:
             peers.send(index - 1, "gradients", number, (gradients, news))
 
     def _weight(self, action: Action) -> None:
-        began = perf_counter()
+        began = self.recorder.now(action.stage)
         self._metered(action.stage, self.stages[action.stage].finish, action.microbatch)
         self.recorder.add(action, began, self.version)
 
@@ -210,7 +211,10 @@ class Worker:
                 peers.return_tied_gradients(batch, peers.stage.borrowed)
             for peers in self.peers.values():
                 for parameter, gradient in (yield from peers.collect_tied_gradients(batch)).items():
-                    add_gradient(parameter, gradient)
+                    if parameter.grad is None or parameter.grad.is_sparse:
+                        add_gradient(parameter, gradient)
+                    else:
+                        parameter.grad += gradient  # in place, since a tied weight is often the largest
         if plan.replicas > 1:
             for peers in self.peers.values():
                 yield from peers.join_replicas(batch)
@@ -221,7 +225,7 @@ class Worker:
         for index, stage in self.stages.items():
             self.activity.stage = index
             agreed = (yield from self.peers[index].total_norm(batch)) if plan.agrees_on_norm else None
-            began = perf_counter()
+            began = self.recorder.now(index)
             skipped = self._metered(index, stage.step, norms.get(index), agreed)
             own = action if index == action.stage else action._replace(stage=index)
             self.recorder.add(own, began, self.version, skipped=skipped)

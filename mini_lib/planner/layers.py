@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.optim import Optimizer
 
+from mini_lib.clock import now
 from mini_lib.memory import MemoryMeter
 from mini_lib.optim.remedy import Remedy
 from mini_lib.pipeline.split_backward import split_backward
@@ -101,7 +101,7 @@ def measure_passes(
     layer.zero_grad()
     split = _measure_split(forward, flow.value, device)
     passes = Passes(
-        *_time_passes(forward, flow.value),
+        *_time_passes(forward, flow.value, device),
         input=sum(leaf.nbytes for leaf in tensors_in(leaves)),
         input_gradient=sum(leaf.nbytes for leaf in tensors_in(leaves) if leaf.requires_grad),
         output=sum(outputs.values()),
@@ -184,18 +184,18 @@ def _measure_split(forward: Callable[[Any], Any], value: Any, device: torch.devi
     )
 
 
-def _time_passes(forward: Callable[[Any], Any], value: Any) -> tuple[float, float]:
+def _time_passes(forward: Callable[[Any], Any], value: Any, device: torch.device) -> tuple[float, float]:
     """The fastest of a few runs, since a busy machine can only slow one down."""
     forwards: list[float] = []
     backwards: list[float] = []
     while len(forwards) < (MOST_TIMINGS if sum(forwards + backwards) < ENOUGH_SECONDS else FEWEST_TIMINGS):
         inputs = map_tensors(lambda tensor: _leaf(tensor).clone(), value)
-        start = _now()
+        start = now(device)
         output = forward(inputs)
-        middle = _now()
+        middle = now(device)
         torch.autograd.backward(*_seeded(output))
         forwards.append(middle - start)
-        backwards.append(_now() - middle)
+        backwards.append(now(device) - middle)
     return min(forwards), min(backwards)
 
 
@@ -228,9 +228,9 @@ def _step(weights: Sequence[Tensor], make: MakeOptimizer, device: torch.device) 
     forfeit = sum(_storages(tensors_in(getattr(optimizer, "forfeit", None))).values())
     with MemoryMeter(dict, device) as meter:
         optimizer.step()
-    start = _now()
+    start = now(device)
     optimizer.step()
-    seconds = _now() - start
+    seconds = now(device) - start
     state = sum(_storages(tensors_in(optimizer.state_dict())).values())
     return Update(seconds, state, meter.log().peak, 0, penalty.log().peak, forfeit)
 
@@ -256,9 +256,3 @@ def _storages(tensors: Iterable[Tensor | None]) -> dict[int, int]:
     """The size of each storage by its address, so that views count once."""
     storages = [(t._values() if t.is_sparse else t).untyped_storage() for t in tensors if t is not None]
     return {storage.data_ptr(): storage.nbytes() for storage in storages}
-
-
-def _now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return perf_counter()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from mini_lib.checks import check_callable, check_choice, check_count
 from mini_lib.pipeline.batches import cut
 from mini_lib.pipeline.partition import check_model, split
+from mini_lib.pipeline.randomness import UserStream
 from mini_lib.pipeline.stage import Objective
 from mini_lib.planner.layers import Flow, MakeOptimizer, measure_passes, measure_update
 from mini_lib.planner.parts import Layer, Setting, Weight, grow_stage
@@ -23,8 +24,9 @@ from mini_lib.tree import map_tensors, tensors_in
 class Profile:
     """What `profile_model` measured. The loss counts as a part of the last layer."""
 
-    def __init__(self, layers: list[Layer]) -> None:
+    def __init__(self, layers: list[Layer], device: torch.device | str = "cpu") -> None:
         self.layers = layers
+        self.device = torch.device(device)  # where they were measured
         self.settings = list(layers[0].passes)
         self.parts = list(next(grow_stage(layers, 0, self.settings[0])))
         # tables[setting][part, start, end] is that part's size for a stage of the layers start to end - 1.
@@ -73,7 +75,7 @@ def profile_model(
     weights = {p: Weight(p.nbytes, p.nbytes * p.requires_grad, found) for p, found in users.items()}
 
     layers = []
-    with torch.random.fork_rng([where] if where.type == "cuda" else []), torch.enable_grad():
+    with UserStream([where]), torch.enable_grad():
         for index, part in enumerate(split(model, [1] * len(model))):
             twin, passes = copy.deepcopy(part).to(where), {}
             for setting, flow in flows.items():
@@ -86,7 +88,7 @@ def profile_model(
             buffers = sum(buffer.nbytes for buffer in twin.buffers())
             update = measure_update(own, optimizer, where)
             layers.append(Layer(name, [weights[p] for p in part.parameters()], buffers, update, passes))
-    return Profile(layers)
+    return Profile(layers, where)
 
 
 def _native_dtypes(device: torch.device) -> list[torch.dtype | None]:

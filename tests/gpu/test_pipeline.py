@@ -76,3 +76,27 @@ def test_a_float16_loss_overflows_at_the_first_scale_and_training_goes_on():
     pipe = Pipeline(model, 2, lambda output, _: (output * output).mean(), sgd, **options)
     trace = pipe.fit([(torch.randn(4, 4), torch.zeros(4))] * 8)
     assert (0, 0) in trace.skipped and trace.losses[-1] < trace.losses[0]
+
+
+class Spin(torch.nn.Linear):
+    def forward(self, x):
+        torch.cuda._sleep(200_000_000)  # cycles on the GPU, and no time on the host
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("backend", ["local", "shm"])
+def test_cuda_events_time_the_work_and_not_its_launch(backend):
+    model = torch.nn.Sequential(Spin(4, 4), torch.nn.Linear(4, 4)).cuda()
+    batches = [(torch.ones(2, 4).cuda(), torch.ones(2, 4).cuda())] * 3
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(2):  # the first call also loads the kernels
+        before.record()
+        model[0](batches[0][0])
+        after.record()
+        after.synchronize()
+    with Pipeline(model, 2, F.mse_loss, sgd, schedule="1f1b", backend=backend) as pipe:
+        trace = pipe.fit(batches, cuda_events=True)
+    slow, quick = (trace.select("forward", stage)[-1] for stage in (0, 1))
+    assert slow.end - slow.start == pytest.approx(before.elapsed_time(after) / 1000, rel=0.5)
+    assert quick.start > slow.start and quick.end - quick.start < (slow.end - slow.start) / 2
+    assert trace.plot().device == torch.cuda.get_device_name()

@@ -34,7 +34,7 @@ def test_balance_by_parameters_or_by_time(monkeypatch):
         clock[0] += 1
         return x
 
-    monkeypatch.setattr(partition, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(partition, "now", lambda *devices: clock[0])
     model = nn.Sequential(Lambda(slow), Lambda(slow), *mlp(2))
     assert Pipeline(model, 2, F.cross_entropy, sgd).stages == [3, 1]
     assert Pipeline(model, 2, F.cross_entropy, sgd, balance="time", sample=data()[0][0]).stages == [1, 3]

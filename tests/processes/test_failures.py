@@ -131,3 +131,15 @@ def test_ten_thousand_steps_hold_memory_and_descriptors_flat(backend):
     for (early_memory, early_files), (late_memory, late_files) in zip(readings[1], readings[9], strict=True):
         assert late_memory - early_memory < 4e6  # keeping one message a step would cost 260 MB
         assert late_files <= early_files + 2  # a link may still gain a slot, up to the schedule's depth
+
+
+def test_start_returns_before_the_workers_are_up_and_they_can_be_stopped_or_used():
+    pipe, twin = pipelines(tuple, "shm")
+    assert twin.start() and not pipe.start()
+    assert len(workers_of(psutil.Process())) == 2
+    pipe.close()
+    assert not workers_of(psutil.Process())
+    with pipe:
+        assert not pipe.start()
+        assert_close(pipe.fit(batches := data()).losses, twin.fit(batches).losses)
+        assert pipe.start()
