@@ -9,8 +9,6 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
 
-import torch
-
 from mini_lib.cli.train_files import check_files, how_to_resume, run_record
 from mini_lib.cli.train_flags import (
     DTYPES,
@@ -94,7 +92,7 @@ def _train(pipe: Pipeline, task: Task, arguments: argparse.Namespace, record: di
     while healthy and pipe.updates < arguments.steps:
         start = pipe.updates
         steps = range(start, min(start + fit_length, arguments.steps))
-        trace, healthy = _fit(pipe, task, dataclasses.replace(batches, steps=steps), arguments.steps)
+        trace, healthy = _fit(pipe, task, dataclasses.replace(batches, steps=steps), arguments)
         if healthy and arguments.save:
             pipe.save(arguments.save, record)
         if arguments.trace:
@@ -118,10 +116,13 @@ def _train(pipe: Pipeline, task: Task, arguments: argparse.Namespace, record: di
     return 0
 
 
-def _fit(pipe: Pipeline, task: Task, batches: Iterable[Any], steps: int) -> tuple[Trace, bool]:
+def _fit(
+    pipe: Pipeline, task: Task, batches: Iterable[Any], arguments: argparse.Namespace
+) -> tuple[Trace, bool]:
     """One fit with a line of progress now and then. Returns its trace, and whether the loss stayed finite."""
-    reported = 0
-    with closing(pipe.iter_fit(batches, every=min(math.ceil(steps / 8), 100))) as traces:
+    reported, steps = 0, arguments.steps
+    every = min(math.ceil(steps / 8), 100)
+    with closing(pipe.iter_fit(batches, every=every, cuda_events=bool(arguments.trace))) as traces:
         for trace in traces:
             recent, reported = trace.losses[reported:], len(trace.losses)
             # The test loss also sees the newest update, which no training loss has seen yet.
@@ -146,7 +147,7 @@ def _shifted(event: Event, updates: int, microbatches: int, seconds: float) -> E
 
 def _describe(arguments: argparse.Namespace, backend: str) -> str:
     what = "the residual network on Fashion-MNIST" if arguments.text is None else "the character transformer"
-    where = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    where = arguments.device or chosen_devices(arguments) or "cuda"
     names = ("stages", "schedule", "microbatches", "replicas", "optimizer", "remedy", "rate", "momentum")
     flags = ", ".join(f"{name} {getattr(arguments, name)}" for name in names)
     return f"Training {what}: device {where}, backend {backend}\n{flags}"

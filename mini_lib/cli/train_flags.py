@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mini_lib.comm.policy import BACKENDS, launched
+from mini_lib.course.device import DEVICE_VARIABLE, pick_device
 from mini_lib.course.experiment import make_optimizer
 from mini_lib.course.options import parse_options
 from mini_lib.course.settings import METHODS, OPTIMIZERS, Settings
@@ -41,7 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--microbatches", type=_whole(1), default=1, metavar="N", help="in each batch (default: 1)")
     add("--replicas", type=_whole(1), default=1, metavar="N", help="copies of the pipeline (default: 1)")
     add("--backend", choices=BACKENDS, help="(default: local; under torchrun, auto)")
-    add("--device", help="one device, or one for each stage with commas between (default: a GPU, or cpu)")
+    add(
+        "--device",
+        help="one device, or one for each stage with commas between (default: MINI_LIB_DEVICE, a GPU, or cpu)",
+    )
     add("--recompute", action="store_true", help="keep each stage's input, and replay its forward")
     add("--autocast", choices=DTYPES, help="train in mixed precision")
 
@@ -143,8 +147,11 @@ def chosen_devices(arguments: argparse.Namespace) -> str | list[str] | None:
     if arguments.device is not None:
         names = [name.strip() for name in arguments.device.split(",")]
         return names if len(names) > 1 else names[0]
-    # Under "nccl" the pipeline itself gives each worker a GPU.
-    return "cuda" if torch.cuda.is_available() and arguments.backend != "nccl" else None
+    device = pick_device()
+    if device.type != "cuda" or ":" in os.environ.get(DEVICE_VARIABLE, ""):
+        return str(device)
+    # Where no GPU is named, the pipeline gives each worker its own, under "nccl" or a launcher.
+    return None if arguments.backend == "nccl" else "cuda"
 
 
 def _path(text: str) -> Path:

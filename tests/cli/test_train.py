@@ -1,3 +1,4 @@
+import argparse
 import json
 import socket
 import subprocess
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch.optim.lr_scheduler import LambdaLR
 
 from mini_lib import Pipeline
-from mini_lib.cli import main
+from mini_lib.cli import main, train_flags
 from mini_lib.course.data import accuracy, batches, fashion_mnist
 from mini_lib.course.models import residual_mlp
 from mini_lib.course.settings import rate_factor
@@ -247,3 +248,20 @@ def test_two_torchrun_nodes_resume_a_local_run_and_equal_it(tmp_path, monkeypatc
     assert second == ""
     assert not (tmp_path / "elsewhere.pt").exists()
     assert_same_weights(tmp_path / "nodes.pt", tmp_path / "local.pt")
+
+
+@pytest.mark.parametrize(
+    ("named", "backend", "expected"),
+    [("", "local", "cuda"), ("", "nccl", None), ("cuda", "gloo", "cuda"), ("cuda:1", "local", "cuda:1")],
+)
+def test_workers_get_their_own_gpus_unless_one_is_named(monkeypatch, named, backend, expected):
+    monkeypatch.setenv("MINI_LIB_DEVICE", named)
+    monkeypatch.setattr(train_flags, "pick_device", lambda: torch.device(named if ":" in named else "cuda:0"))
+    assert train_flags.chosen_devices(argparse.Namespace(device=None, backend=backend)) == expected
+
+
+def test_the_variable_names_the_device_and_the_flag_overrules_it(monkeypatch, capsys):
+    monkeypatch.setenv("MINI_LIB_DEVICE", "abacus")
+    assert main(["train", *SHORT]) != 0
+    assert "MINI_LIB_DEVICE is 'abacus'" in capsys.readouterr().err
+    assert train(*SHORT) == 0
