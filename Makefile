@@ -5,13 +5,14 @@ COLAB_VENV ?= .venv-colab
 JOBS ?= 2
 # For `notebooks` and `screenshots`: the starts of some names, as in CHAPTERS="00 07". Empty means all.
 CHAPTERS ?=
+REPORT ?= gpu-report
 
 RUN = $(VENV)/bin/python -m
 COLAB_RUN = $(COLAB_VENV)/bin/python -m
 IN_PARALLEL = -n $(JOBS) --dist loadfile --nbmake --nbmake-timeout 600
 READY = $(VENV)/.ready
 
-.PHONY: lab test lint test-colab benchmark notebooks screenshots wheel
+.PHONY: lab test lint test-colab benchmark gpu-report notebooks screenshots wheel
 
 lab: $(READY)
 	$(RUN) mini_lib lab
@@ -36,6 +37,10 @@ test-colab:
 
 benchmark: $(READY)
 	$(RUN) benchmarks
+
+# It installs nothing, since a GPU machine has its own torch and may have no network.
+gpu-report:
+	$(firstword $(wildcard $(VENV)/bin/python) $(PYTHON)) -m scripts.gpu_report "$(REPORT)"
 
 notebooks: $(READY)
 	$(RUN) scripts.execute_notebooks $(CHAPTERS)

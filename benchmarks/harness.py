@@ -1,12 +1,15 @@
 """Interleaved timing, and the rows of the report."""
 
+import math
 import operator
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from time import perf_counter
 
-import torch
+from mini_lib.clock import now
+from mini_lib.course.device import Device, pick_device
+
+patience = math.inf  # seconds after which a comparison starts no further round
 
 
 @dataclass(frozen=True)
@@ -36,23 +39,22 @@ class Row:
         return f"| {self.what} | {self.median:.3g} {self.unit} | {spread} | {target}{verdict} |"
 
 
-def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def interleave(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, device: Device = None
+) -> dict[str, list[float]]:
     """Seconds for each contender in each round, after a round to warm up. The order turns round each time."""
+    device = pick_device(device)
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds + 1):
         for name in list(contenders)[:: 1 if turn % 2 else -1]:
-            began = _now()
+            began = now(device)
             contenders[name]()
-            seconds[name].append(_now() - began)
+            seconds[name].append(now(device) - began)
+        if turn and sum(map(sum, seconds.values())) > patience:
+            break
     return {name: times[1:] for name, times in seconds.items()}
 
 
 def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
     """Round by round, so that a slow minute hits both sides."""
     return list(map(operator.truediv, numerators, denominators))
-
-
-def _now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return perf_counter()

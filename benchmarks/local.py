@@ -61,7 +61,7 @@ def run(device: torch.device) -> list[Row]:
         "shallow": pipelined(data, stages=4),
         "deep": pipelined(data, stages=32),
     }
-    seconds = interleave(contenders, ROUNDS)
+    seconds = interleave(contenders, ROUNDS, device)
 
     def ratio(over: str, under: str, work: float = 1) -> list[float]:
         return [value / work for value in ratios(seconds[over], seconds[under])]

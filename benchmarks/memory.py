@@ -1,5 +1,6 @@
 """The meter against torch's allocators, the price of recomputation, and what each schedule holds."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -11,8 +12,9 @@ from mini_lib.memory import reference_peak
 PLANS = {"plain": Plan(), "recomputed": Plan(BLOCKS)}
 
 
-def run(device: torch.device) -> list[Row]:
-    return [*meter_error(device), *recomputation(device), *growth(device)]
+def run(device: torch.device) -> Iterator[Row]:
+    for part in (meter_error, recomputation, growth):
+        yield from part(device)
 
 
 def step(work: Workload, optimizer: torch.optim.Optimizer) -> None:
@@ -48,7 +50,7 @@ def recomputation(device: torch.device) -> list[Row]:
         peaks[name] = measure_memory(work).peak_of("activations")
         steps[name] = partial(step, work, torch.optim.Adam(work.model.parameters()))
     torch.testing.assert_close(gradients["recomputed"], gradients["plain"])
-    seconds = interleave(steps, rounds=9)
+    seconds = interleave(steps, rounds=9, device=device)
     saving, cost = peaks["plain"] / peaks["recomputed"], ratios(seconds["recomputed"], seconds["plain"])
     return [
         Row(f"Peak activations of {BLOCKS} blocks, 64 rows: plain / recomputed", [saving], at_least=3),

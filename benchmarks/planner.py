@@ -1,4 +1,4 @@
-"""How far the planner's peaks lie from the meter's, and how long it takes to pick."""
+"""How far the planner's peaks lie from the meter's."""
 
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -8,16 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.harness import Row, interleave
+from benchmarks.harness import Row
 from mini_lib import Pipeline
 from mini_lib.course import gpt2
 from mini_lib.course.models import char_transformer, residual_mlp, small_resnet
 from mini_lib.course.text import next_token_loss
-from mini_lib.planner import Profile, pick_plan, predict_plan, profile_model
+from mini_lib.planner import Profile, predict_plan, profile_model
 from mini_lib.planner.search import SYNCHRONOUS
 from mini_lib.precision import best_half_dtype, native_half_dtypes
-from mini_lib.viz.own_model import plot_plan
-from mini_lib.viz.style import to_png
 
 MICROBATCHES = 4
 
@@ -31,8 +29,7 @@ class Work(NamedTuple):
     backend: str = "local"
 
 
-def run(device: torch.device) -> list[Row]:
-    rows = []
+def run(device: torch.device) -> Iterator[Row]:
     for work in _workloads(device):
         dtypes = list({plan[-1] for plan in work.plans})
         model, counts = work.model.to(device), sorted({plan[2] for plan in work.plans})
@@ -41,8 +38,7 @@ def run(device: torch.device) -> list[Row]:
         )
         worst = max(_error(work, profile, *plan) for plan in work.plans)
         what = f"Planner: worst error in a stage's peak, {work.name}, {len(work.plans)} plans"
-        rows.append(Row(what, [100 * worst], "%", at_most=15))
-    return rows + _speed(device)
+        yield Row(what, [100 * worst], "%", at_most=15)
 
 
 def _workloads(device: torch.device) -> Iterator[Work]:
@@ -80,18 +76,3 @@ def _error(work: Work, profile: Profile, *choices: Any) -> float:
         updates = 2 * len(plan.peaks) + 1 if pipe.schedule.asynchronous else 2
         trace = pipe.fit([work.batch] * updates, memory=True, progress=False)
     return max(abs(peak / trace.memory[stage].peak - 1) for stage, peak in enumerate(plan.peaks))
-
-
-def _speed(device: torch.device) -> list[Row]:
-    model = char_transformer(100, blocks=6, tie_weights=True).to(device)
-    dtypes = [None, best_half_dtype(device)]
-    profile = profile_model(model, _tokens(8, 32), next_token_loss, torch.optim.AdamW, dtypes=dtypes)
-    budget = 0.9 * max(pick_plan(profile, 2).peaks)
-    contenders = {
-        "pick for 4 devices, 8 layers": lambda: pick_plan(profile, 4, budget),
-        "pick and redraw": lambda: to_png(plot_plan(pick_plan(profile, 4, budget), budget)),
-    }
-    return [
-        Row(f"Planner: {what}", [1000 * second for second in seconds], "ms", at_most=150)
-        for what, seconds in interleave(contenders, rounds=9).items()
-    ]

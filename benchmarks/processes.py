@@ -107,7 +107,7 @@ def race(
             processes[name] = set(psutil.Process().children()) - before
             if name != "async":
                 torch.testing.assert_close(losses[name], losses["torch"], rtol=1e-4, atol=0)
-        seconds = interleave(contenders, ROUNDS)
+        seconds = interleave(contenders, ROUNDS, "cpu")  # each waits for its own losses
         peaks = {name: sum(map(peak_resident, group)) for name, group in processes.items()}
     return {name: [s / len(batches) for s in times] for name, times in seconds.items()}, peaks, traces["shm"]
 

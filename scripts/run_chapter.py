@@ -38,7 +38,7 @@ def run_chapter(path: Path, pictures: Path | None = None, check: Check = context
     # As in a kernel, so that cloudpickle sends a cell's classes to the workers whole.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     names, failed = (f"{path.stem}_{number}.png" for number in itertools.count()), []
-    for name, source in _code_cells(path):
+    for name, source in (cells := list(_code_cells(path))):
         shown: list[Any] = []
         started = time.monotonic()
         print(f"--- {name}", flush=True)
@@ -57,6 +57,7 @@ def run_chapter(path: Path, pictures: Path | None = None, check: Check = context
             print(f"({seconds:.1f} s)")
     for failure in failed:
         print(f"FAILED {failure}")
+    print(f"{len(failed)} of {len(cells)} cells failed." if failed else f"All {len(cells)} cells ran.")
     return not failed
 
 
