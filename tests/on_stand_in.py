@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import faulthandler
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +15,7 @@ from mini_lib.course.device import DEVICE_VARIABLE, REHEARSAL_VARIABLE
 from mini_lib.viz.widget import Widget
 from scripts.run_chapter import find, run_chapter
 from tests import stand_in
+from tests.chapters import ROOT
 
 
 @contextlib.contextmanager
@@ -30,20 +32,25 @@ def installed_here_and_in_workers():
 @contextlib.contextmanager
 def widget_uses_the_device(shown):
     """A widget trains or measures if it names a device, or if its cell runs a layer on the CPU."""
-    layers_on_cpu = set()
+    layers_ran_on = set()
 
     def note(layer, inputs):
-        if any(type(value) is torch.Tensor and value.is_cpu for value in inputs):
-            layers_on_cpu.add(type(layer).__name__)
+        layers_ran_on.update(value.device.type for value in inputs if type(value) is torch.Tensor)
 
     stand_in.was_used()
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         yield
-    if isinstance(widget := shown[0], Widget) and (widget.device or layers_on_cpu):
-        assert stand_in.was_used(), (
-            f"The widget never uses the device. On the CPU ran: {sorted(layers_on_cpu)}"
-        )
-        assert str(widget.device).startswith(stand_in.NAME), f"The widget says that it ran on {widget.device}"
+    if isinstance(widget := shown[0], Widget) and (widget.device or "cpu" in layers_ran_on):
+        only_cpu_layers = "cpu" in layers_ran_on and stand_in.NAME not in layers_ran_on
+        assert stand_in.was_used() and not only_cpu_layers, "The widget never uses the device."
+        assert stand_in.NAME in widget.figure.device, "The widget's figure does not name the device."
+
+
+def run(notebook):
+    """The finished process that ran this notebook, with all that it printed in `stdout`."""
+    command = [sys.executable, "-u", "-m", "tests.on_stand_in", notebook]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+    return subprocess.run(command, cwd=ROOT, timeout=600, **output)
 
 
 def main():
