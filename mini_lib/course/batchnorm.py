@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mini_lib.batchnorm import find_batchnorm, simulate_batchnorm
 from mini_lib.checks import check_choice
 from mini_lib.course.data import Examples, accuracy, batches, fashion_mnist
+from mini_lib.course.device import Device, pick_device, sized
 from mini_lib.course.models import small_resnet
 from mini_lib.course.settings import rate_factor
 
@@ -43,11 +44,14 @@ class Experiment:
     `large`, the default on a GPU, makes the network deeper and wider and trains it for longer.
     """
 
-    def __init__(self, device: torch.device | str = "cpu", large: bool | None = None) -> None:
-        self.device = torch.device(device)
-        large = self.device.type == "cuda" if large is None else large
-        self.blocks, self.width, self.steps = (2, 32, 200) if large else (1, 16, 120)
-        self.train_set, self.test_set = fashion_mnist(8, flat=False, device=device)
+    def __init__(self, device: Device = "cpu", large: bool | None = None) -> None:
+        self.device = pick_device(device)
+        large = sized(False, gpu=True, device=self.device) if large is None else large
+        sizes = (2, 32, 200, 3) if large else (1, 16, 120, 3)
+        self.blocks, self.width, self.steps, self.seeds = sized(
+            sizes, rehearsal=(1, 4, STEPS_BETWEEN_SCORES, 1)
+        )
+        self.train_set, self.test_set = fashion_mnist(8, flat=False, device=self.device)
 
     def network(self, activation: str = "relu", seed: int = 0) -> nn.Sequential:
         model = small_resnet(blocks=self.blocks, width=self.width, activation=activation, seed=seed)

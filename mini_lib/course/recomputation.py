@@ -12,11 +12,15 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from mini_lib import clock
 from mini_lib.checks import check_choice, check_count
 from mini_lib.course.data import Examples, fashion_mnist
+from mini_lib.course.device import Device, pick_device, sized
 from mini_lib.course.models import char_transformer, small_resnet
+from mini_lib.course.readers_model import call
 from mini_lib.course.text import Vocabulary, next_token_loss, python_help_text, token_batches
 from mini_lib.memory import MemoryLog, MemoryMeter, enable_checkpointing
+from mini_lib.memory.allocator import empty_cache
 from mini_lib.pipeline import Pipeline
 
 BLOCKS = 16
@@ -26,14 +30,18 @@ MODELS = ("transformer", "resnet")
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """A model (a stem, equal blocks and a head) with one batch to train it on."""
+    """A model with one batch to train it on. The course's are a Sequential of a stem, equal blocks and a head."""
 
-    model: nn.Sequential
+    model: nn.Module
     batch: Examples
-    loss_fn: Callable[[Tensor, Tensor], Tensor]
+    loss_fn: Callable[[Any, Any], Tensor]
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
 
     def loss(self) -> Tensor:
-        return self.loss_fn(self.model(self.batch.inputs), self.batch.targets)
+        return self.loss_fn(call(self.model, self.batch.inputs), self.batch.targets)
 
     def backward(self) -> None:
         """One forward and one backward pass."""
@@ -46,24 +54,25 @@ def workload(
     rows: int = 16,
     blocks: int = BLOCKS,
     activation: str = "gelu",
-    device: torch.device | str = "cpu",
+    device: Device = "cpu",
 ) -> Workload:
-    """The character transformer or the small ResNet. On a GPU they are larger, to keep it busy."""
+    """The character transformer or the small ResNet. On a GPU they are larger: 32 rows then take about 2.5 GB."""
     check_choice("name", name, MODELS)
     check_count("rows", rows)
-    scale = 1 if torch.device(device).type == "cpu" else 4
+    device = pick_device(device)
+    width = sized(64, gpu=256, rehearsal=8, device=device)
     if name == "resnet":
-        model = small_resnet(blocks=blocks, width=32 * scale, stride=1, activation=activation)
+        model = small_resnet(blocks=blocks, width=width // 2, stride=1, activation=activation)
         images, labels = fashion_mnist(flat=False, device=device)[0]
         return Workload(
             model.to(device),
             Examples(images[:rows].clone(), labels[:rows].clone()),
             nn.functional.cross_entropy,
         )
-    text, context = python_help_text(), 64 * scale
+    text, context = python_help_text(), width
     vocabulary = Vocabulary(text)
     model = char_transformer(
-        len(vocabulary), blocks=blocks, width=64 * scale, context=context, activation=activation
+        len(vocabulary), blocks=blocks, width=width, context=context, activation=activation
     )
     batch = token_batches(vocabulary.encode(text[:50_000]).to(device), rows, context, steps=1)[0]
     return Workload(model.to(device), batch, next_token_loss)
@@ -80,7 +89,7 @@ class Plan(NamedTuple):
         """`work` under this plan. The two share their layers, and `work` itself stays as it was."""
         check_count("blocks", self.blocks, least=0)
         check_count("segment", self.segment)
-        stem, *body, head = work.model
+        stem, *body, head = work.model.children()
         if self.blocks > len(body):
             raise ValueError(f"blocks must be at most the model's {len(body)}; got {self.blocks}.")
         chosen, rest = body[: self.blocks], body[self.blocks :]
@@ -102,17 +111,18 @@ def measure_memory(work: Workload, optimizer: torch.optim.Optimizer | None = Non
 
 def watch_memory(work: Workload, optimizer: torch.optim.Optimizer) -> Iterator[MemoryLog]:
     """`measure_memory`, with a look at the log once the forward pass is done."""
-    meter, clock = MemoryMeter.of(work.model, optimizer), _PausingClock()
+    meter, pauses = MemoryMeter.of(work.model, optimizer), _Pauses()
+    empty_cache(work.device)  # or what is reserved would tell of an earlier step
     with meter:
         loss = work.loss()
-    with clock.paused():
+    with pauses.paused():
         yield meter.log()
     with meter:
         loss.backward()
         del loss
         optimizer.step()
         work.model.zero_grad()
-    yield clock.without_pauses(meter.log())
+    yield pauses.cut_from(meter.log())
 
 
 def make_state(optimizer: torch.optim.Optimizer) -> None:
@@ -163,21 +173,16 @@ def measure_costs(work: Workload, plans: Sequence[Plan], rounds: int = 5) -> Ite
         costs[plan] = costs[plan]._replace(flops=count_flops(planned[plan]))
         yield dict(costs)
     for plan in [*plans] * rounds:  # in turn, so that a busy machine slows them alike
-        start = _now(work)
+        start = clock.now(work.device)
         planned[plan].backward()
-        costs[plan] = costs[plan]._replace(seconds=(*costs[plan].seconds, _now(work) - start))
+        seconds = clock.now(work.device) - start
+        costs[plan] = costs[plan]._replace(seconds=(*costs[plan].seconds, seconds))
         work.model.zero_grad()
         yield dict(costs)
 
 
-def _now(work: Workload) -> float:
-    if work.batch.inputs.is_cuda:
-        torch.cuda.synchronize(work.batch.inputs.device)
-    return time.perf_counter()
-
-
 def measure_pipeline(
-    schedule: str, microbatches: int, recompute: bool, *, updates: int = 1, device: torch.device | str = "cpu"
+    schedule: str, microbatches: int, recompute: bool, *, updates: int = 1, device: Device = None
 ) -> list[MemoryLog]:
     """Each stage's memory while an 8-block transformer trains on micro-batches of two rows."""
     pipe, batch = staged_workload(schedule, microbatches, recompute, device)
@@ -186,19 +191,19 @@ def measure_pipeline(
 
 
 def watch_pipeline(
-    schedule: str, microbatches: int, recompute: bool, *, updates: int = 1, device: torch.device | str = "cpu"
+    schedule: str, microbatches: int, recompute: bool, *, updates: int = 1, device: Device = None
 ) -> Generator[list[MemoryLog], None, None]:
     """`measure_pipeline` after each update. First comes one on a single row, which makes the optimizer's state."""
     pipe, batch = staged_workload(schedule, microbatches, recompute, device)
-    batches, clock = [(batch.inputs[:1], batch.targets[:1])] + [batch] * updates, _PausingClock()
+    batches, pauses = [(batch.inputs[:1], batch.targets[:1])] + [batch] * updates, _Pauses()
     with contextlib.closing(pipe.iter_fit(batches, memory=True)) as traces:
         for trace in traces:
-            with clock.paused():
-                yield [clock.without_pauses(trace.memory[stage]) for stage in range(len(STAGES))]
+            with pauses.paused():
+                yield [pauses.cut_from(trace.memory[stage]) for stage in range(len(STAGES))]
 
 
 def staged_workload(
-    schedule: str, microbatches: int, recompute: bool, device: torch.device | str
+    schedule: str, microbatches: int, recompute: bool, device: Device
 ) -> tuple[Pipeline, Examples]:
     """A pipeline of four stages, and a batch with two rows for each micro-batch."""
     work = workload(rows=2 * microbatches, blocks=sum(STAGES) - 2, device=device)
@@ -214,7 +219,7 @@ def staged_workload(
     return pipe, work.batch
 
 
-class _PausingClock:
+class _Pauses:
     """Takes the time that a measurement spent waiting for its picture out of the log."""
 
     def __init__(self) -> None:
@@ -226,7 +231,7 @@ class _PausingClock:
         yield
         self._pauses.append((start, time.perf_counter()))
 
-    def without_pauses(self, log: MemoryLog) -> MemoryLog:
+    def cut_from(self, log: MemoryLog) -> MemoryLog:
         times = np.array(log.times)
         waited = sum(np.clip(times, start, end) - start for start, end in self._pauses)
         return dataclasses.replace(log, times=(times - waited).tolist())

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from mini_lib.checks import check_count, check_positive
+from mini_lib.course.device import Device, pick_device
 from mini_lib.course.models import TransformerBlock, seeded
 from mini_lib.pipeline import Pipeline, Trace
 from mini_lib.schedule import Kind
@@ -91,11 +92,13 @@ class Projection:
 
 def layouts(job: Job, devices: int) -> list[Layout]:
     """Every way to use all the devices that gives each stage, and each replica, an equal share."""
+    return [layout for layout in candidates(job, devices) if refusal(job, layout) is None]
+
+
+def candidates(job: Job, devices: int) -> list[Layout]:
+    """Every way to use all the devices with at most a stage for each block."""
     check_count("devices", devices)
-    found = [
-        Layout(stages, devices // stages) for stages in range(1, job.blocks + 1) if devices % stages == 0
-    ]
-    return [layout for layout in found if _refusal(job, layout) is None]
+    return [Layout(stages, devices // stages) for stages in range(1, job.blocks + 1) if devices % stages == 0]
 
 
 def project(job: Job, layout: Layout, machine: Machine) -> Projection:
@@ -137,16 +140,18 @@ def count_microbatches(job: Job, layout: Layout) -> int:
     stages, replicas = layout
     check_count("stages", stages)
     check_count("replicas", replicas)
-    if reason := _refusal(job, Layout(stages, replicas)):
+    if reason := refusal(job, Layout(stages, replicas)):
         raise ValueError(f"{reason} Choose one of layouts(job, devices).")
     return job.rows // (replicas * job.microbatch_rows)
 
 
-def _refusal(job: Job, layout: Layout) -> str | None:
+def refusal(job: Job, layout: Layout) -> str | None:
+    """Why `layout` cannot run `job`, whatever the memory."""
     if job.blocks % layout.stages:
         return f"stages={layout.stages} cannot share {job.blocks} blocks equally."
     if job.rows % (layout.replicas * job.microbatch_rows):
-        return f"replicas={layout.replicas} cannot share {job.rows} rows, {job.microbatch_rows} at a time."
+        each = f", {job.microbatch_rows} at a time" if job.microbatch_rows > 1 else ""
+        return f"replicas={layout.replicas} cannot share {job.rows} rows equally{each}."
     return None
 
 
@@ -155,22 +160,29 @@ def build_model(job: Job) -> nn.Sequential:
         return nn.Sequential(*(TransformerBlock(job.width, 1, "gelu", 0.0) for _ in range(job.blocks)))
 
 
-def run(job: Job, layout: Layout, updates: int, *, backend: str = "local", memory: bool = False) -> Trace:
-    """Really train a small job on the CPU, on random rows, with one thread for each worker."""
+def run(
+    job: Job,
+    layout: Layout,
+    updates: int,
+    *,
+    backend: str = "local",
+    memory: bool = False,
+    device: Device = "cpu",
+) -> Trace:
+    """Really train a small job on random rows, with one thread for each worker."""
     microbatches, (stages, replicas) = count_microbatches(job, layout), layout
     if FLOAT * replicas * (4 * job.parameters + job.tokens * job.width) > 2e9:
         raise ValueError(
             "job would take over 2 GB, which is too big to run here. Make it smaller, or project it."
         )
-    batch = torch.randn(
-        2, job.rows, job.context, job.width, generator=torch.Generator().manual_seed(0)
-    ).unbind()
+    device, generator = pick_device(device), torch.Generator().manual_seed(0)
+    batch = torch.randn(2, job.rows, job.context, job.width, generator=generator).to(device).unbind()
     cuts = [job.blocks // stages] * stages
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         with Pipeline(
-            build_model(job),
+            build_model(job).to(device),
             cuts,
             F.mse_loss,
             torch.optim.Adam,
@@ -184,9 +196,10 @@ def run(job: Job, layout: Layout, updates: int, *, backend: str = "local", memor
         torch.set_num_threads(threads)
 
 
-def measure_bytes(job: Job, layout: Layout) -> tuple[int, float]:
+def measure_bytes(job: Job, layout: Layout, device: Device = None) -> tuple[int, float]:
     """The highest peak on any stage's meter, and the most that a stage sends across its cuts in an update."""
-    trace = run(job, layout, updates=2, memory=True)  # Adam's state is there from the second update on
+    # Adam's state is there from the second update on.
+    trace = run(job, layout, updates=2, memory=True, device=device)
     sent = [0] * layout.stages
     for event in trace.events:
         if event.batch == event.replica == 0:
@@ -195,7 +208,10 @@ def measure_bytes(job: Job, layout: Layout) -> tuple[int, float]:
 
 
 def measure_seconds(job: Job, layout: Layout, updates: int = 6) -> float:
-    """The median time from one update to the next, with a process for each worker if there are several."""
+    """The median time from one update to the next, with a process for each worker if there are several.
+
+    They run on the CPU: the projection gives each worker a device, and on one GPU they would take turns.
+    """
     check_count("updates", updates, least=2)
     trace = run(job, layout, updates, backend="local" if layout == (1, 1) else "gloo")
     return statistics.median(b.end - a.end for a, b in pairwise(trace.select(Kind.STEP, stage=0)))

@@ -1,7 +1,7 @@
 """Count the bytes that tensors hold, over time and by kind."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mini_lib.checks import check_choice
+from mini_lib.memory.allocator import Reading, allocator_of
 from mini_lib.tree import tensors_in
 from mini_lib.wrapping import check_module
 
@@ -26,6 +27,9 @@ class MemoryLog:
 
     times: list[float]
     by_kind: dict[str, list[int]]
+    # The allocator's bytes at those times, for the whole process. Empty if no allocator was read.
+    allocated: Sequence[int] = ()
+    reserved: Sequence[int] = ()
 
     @property
     def total(self) -> list[int]:
@@ -81,20 +85,28 @@ class MemoryMeter(TorchDispatchMode):
         self._device = None if device is None else torch.empty(0, device=device).device  # "cuda" -> "cuda:0"
         self._blocks: dict[int, _Block] = {}  # of the living storages, by id
         self._changes: list[tuple[float, _Block, int]] = []
+        self._allocator: Callable[[], Reading] | None = None
+        self._readings: dict[float, Reading] = {}  # by time
         self._entered_at = 0.0
         self._backward_pass = -1
 
     @classmethod
     def of(cls, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Self:
-        """A meter for a plain training loop. The model's buffers count with its parameters."""
+        """A meter for a plain training loop. The model's buffers count with its parameters.
+
+        If they are all on one device, and it has a caching allocator, that is read as well.
+        """
         check_module(model, "model")
-        return cls(
+        meter = cls(
             lambda: {
                 "parameters": [*model.parameters(), *model.buffers()],
                 "gradients": [parameter.grad for parameter in model.parameters()],
                 "optimizer state": [] if optimizer is None else tensors_in(optimizer.state_dict()),
             }
         )
+        if len(devices := {parameter.device for parameter in model.parameters()}) == 1:
+            meter._allocator = allocator_of(*devices)
+        return meter
 
     def log(self) -> MemoryLog:
         """All that has been measured so far."""
@@ -109,7 +121,13 @@ class MemoryMeter(TorchDispatchMode):
             log.times.append(time)
             for kind, size in held.items():
                 log.by_kind[kind].append(size)
-        return log
+        if not self._readings:
+            return log
+        reading = (0, 0)  # each holds until the next
+        allocated, reserved = zip(
+            *[reading := self._readings.get(t, reading) for t in log.times], strict=True
+        )
+        return MemoryLog(log.times, log.by_kind, allocated, reserved)
 
     def __enter__(self) -> Self:
         self._entered_at = perf_counter()
@@ -141,6 +159,7 @@ class MemoryMeter(TorchDispatchMode):
 
     def _take_stock(self, now: float) -> None:
         """Bring the records in line with the holdings."""
+        self._read_allocator(now)
         named = _by_storage(self._holdings())
         for key, block in self._blocks.copy().items():
             if block.is_input and key not in named:
@@ -173,9 +192,15 @@ class MemoryMeter(TorchDispatchMode):
             self._resize(block, 0, time)
 
     def _resize(self, block: _Block, size: int, time: float) -> None:
+        if size > block.size:  # a storage that is dying has not yet gone back to the allocator
+            self._read_allocator(time)
         if size != block.size:
             self._changes.append((time, block, size - block.size))
             block.size = size
+
+    def _read_allocator(self, time: float) -> None:
+        if self._allocator and time not in self._readings:
+            self._readings[time] = self._allocator()
 
 
 def _by_storage(holdings: Holdings) -> dict[int, tuple[str, list[Tensor]]]:

@@ -74,8 +74,7 @@ def leave_float16(inputs: Any) -> AbstractContextManager[Any]:
     device = _device_of(inputs)
     if _active_dtype(device.type) != torch.float16:
         return nullcontext(inputs)
-    can_ask = device.type in ("cpu", "cuda") and not torch.jit.is_tracing()
-    native = can_ask and torch.bfloat16 in native_half_dtypes(device)
+    native = not torch.jit.is_tracing() and torch.bfloat16 in native_half_dtypes(device)
     return _switch(device.type, torch.bfloat16 if native else torch.float32, inputs)
 
 

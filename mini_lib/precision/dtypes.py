@@ -27,13 +27,18 @@ def cast_all(tree: Any, from_dtype: torch.dtype, to_dtype: torch.dtype) -> Any:
 
 
 def native_half_dtypes(device: torch.device | str) -> tuple[torch.dtype, ...]:
-    """The 16-bit formats that a CPU or CUDA device has hardware for, the better first."""
+    """The 16-bit formats that a CPU or CUDA device has hardware for, the better first.
+
+    Of another accelerator, such as Apple's, torch cannot tell, so none is listed.
+    """
     device = torch.device(device)
     if device.type == "cpu":
         features = torch.cpu.get_capabilities()
         return tuple(dtype for dtype in HALF_DTYPES if any(map(features.get, _CPU_FEATURES[dtype])))
+    if device.type != "cuda" and torch.amp.is_autocast_available(device.type):
+        return ()
     if device.type != "cuda" or not torch.cuda.is_available():
-        raise ValueError(f"device must be 'cpu' or a CUDA device that this machine has, not '{device}'")
+        raise ValueError(f"device must be 'cpu' or an accelerator that this machine has, not '{device}'")
     with torch.cuda.device(device):
         # By default torch also says yes on a T4, which only emulates bfloat16.
         return HALF_DTYPES if torch.cuda.is_bf16_supported(including_emulation=False) else (torch.float16,)

@@ -1,7 +1,7 @@
 """List the ops of a forward pass, with their dtypes and what each loses against float32."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -42,8 +42,10 @@ def trace_ops(module: nn.Module, /, *args: Any, **kwargs: Any) -> list[TracedOp]
     """
     check_module(module)
     tensors = [*tensors_in((args, kwargs)), *module.parameters()]
-    tracer = _Tracer(sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda and _real(tensor)}))
-    with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(tracer.gpus):
+    tracer = _Tracer({tensor.device for tensor in tensors if _real(tensor) and not tensor.is_cpu})
+    with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng([]):
+        for device in tracer.accelerators:
+            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
         # A cast made without gradients must not stay in autocast's cache for a training step to find.
         stack.callback(torch.clear_autocast_cache)
         for name, layer in module.named_modules():
@@ -54,8 +56,8 @@ def trace_ops(module: nn.Module, /, *args: Any, **kwargs: Any) -> list[TracedOp]
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, gpus: list[int]) -> None:
-        self.gpus = gpus
+    def __init__(self, accelerators: set[torch.device]) -> None:
+        self.accelerators = accelerators
         self.path: list[str] = []
         self.ops: list[TracedOp] = []
 
@@ -84,8 +86,8 @@ class _Tracer(TorchFunctionMode):
         return result
 
     def _random_state(self) -> list[list[int]]:
-        states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self.gpus)]
-        return [state.tolist() for state in states]
+        states = [torch.get_device_module(device).get_rng_state(device) for device in self.accelerators]
+        return [state.tolist() for state in (torch.get_rng_state(), *states)]
 
 
 def _error(inputs: list[Tensor], outputs: list[Tensor], in_float32: Callable[[], Any]) -> float | None:
@@ -94,11 +96,21 @@ def _error(inputs: list[Tensor], outputs: list[Tensor], in_float32: Callable[[],
     bases = [tensor if tensor._base is None else tensor._base for tensor in inputs]
     if any(outputs[0]._base is base for base in bases) and not any(outputs[0] is each for each in inputs):
         return 0.0  # a view computes nothing
-    with torch.autocast(outputs[0].device.type, enabled=False):
+    with torch.autocast(outputs[0].device.type, enabled=False), _without_cudnn():
         actual, reference = _numbers_in(outputs), _numbers_in(in_float32())
     # A mask's -inf is no error, though subtracting it from itself gives NaN.
     difference = torch.where(actual == reference, 0, actual - reference).norm()
     return float(difference / reference[reference.isfinite()].norm()) if difference else 0.0
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """By default cuDNN may round float32 to TF32, which has only float16's digits and would hide its error."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 def _uncast(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -30,6 +30,7 @@ ORDER_STYLES: dict[str, dict[str, Any]] = {
     "shuffled": {"color": INDIGO, "marker": "o"},
     "sorted by class": {"color": WINE, "marker": "s", "linestyle": "--"},
 }
+KEYS = {"o": "\N{BLACK CIRCLE}", "s": "\N{BLACK SQUARE}", "^": "\N{BLACK UP-POINTING TRIANGLE}"}
 
 
 def statistics_figure(
@@ -49,17 +50,30 @@ def statistics_figure(
     left.set(xticks=sorted({0, gpus // 2, gpus - 1}), ylim=whole_mean + np.array([-2.5, 2.5]) * whole_std)
     left.set_title(f"Channel {channel}; the whole batch in grey", fontsize=10)
 
-    for name, curve in errors.items():
-        right.plot(curve, label=name, markersize=4, **ORDER_STYLES[name])
     here = GPU_COUNTS.index(gpus)
+    for height, (name, curve) in zip((0.92, 0.83), errors.items(), strict=False):
+        style = ORDER_STYLES[name]
+        right.plot(curve, label=name, markersize=4, **style)
+        key = f"{KEYS[style['marker']]} {name}: {curve[here]:.3f}"  # a legend is slow to draw
+        right.text(0.03, height, key, color=style["color"], transform=right.transAxes)
     right.plot(here, errors[order][here], "o", color=INK, markersize=12, fillstyle="none")
     right.set_xticks(range(0, len(GPU_COUNTS), 2), [str(BATCH_SIZE // count) for count in GPU_COUNTS[::2]])
     right.set(xlabel="rows for each GPU", ylabel="error (standard deviations)")
     right.set_title("Typical error of a GPU's mean", fontsize=10)
-    right.legend(loc="upper left", frameon=False)
     for axes in (left, right):
         axes.locator_params("y", nbins=4)
         pin_labels(axes, left=0.5)
+    figure.numbers = lambda: (
+        [
+            {"panel": "channel", "GPU": gpu, "mean": float(mean[gpu]), "standard deviation": float(std[gpu])}
+            for gpu in range(gpus)
+        ]
+        + [
+            {"panel": "error", "order": name, "GPUs": count, "error (standard deviations)": error}
+            for name, curve in errors.items()
+            for count, error in zip(GPU_COUNTS, curve, strict=True)
+        ]
+    )
     return figure
 
 
@@ -68,6 +82,7 @@ def statistics_widget(experiment: Experiment) -> Widget:
     errors = {order: [error_of_the_mean(inputs[order], gpus) for gpus in GPU_COUNTS] for order in ORDERS}
     return Widget(
         lambda **settings: statistics_figure(inputs, errors, **settings),
+        experiment.device,
         gpus=option_slider("Simulated GPUs", GPU_COUNTS, 16),
         order=choice("Rows within a batch", ORDERS),
         channel=slider("Channel", 0, 0, experiment.width - 1),
@@ -93,11 +108,21 @@ def sweep_figure(runs: Mapping[tuple[str, int], Sequence[Run]]) -> Figure:
 
 def training_figure(whole: Run, cut: Run, label: str, order: str, steps: int) -> Figure:
     figure, (left, right) = new_figure(1, 2, margins=(0.65, 0.1, 0.55, 0.4), spacing=(0.28, 0))
-    baseline = {"color": INK, "marker": "^", "label": "BatchNorm on 1 GPU"}
-    for run, style in ((whole, baseline), (cut, ORDER_STYLES[order] | {"label": label})):
-        scored = list(run.accuracies)
-        left.plot(scored, np.reshape(run.losses, (-1, STEPS_BETWEEN_SCORES)).mean(1), markersize=4, **style)
-        right.plot(scored, [100 * score for score in run.accuracies.values()], markersize=4, **style)
+    baseline: dict[str, Any] = {"color": INK, "marker": "^", "label": "BatchNorm on 1 GPU"}
+    rows = []
+    for place, (run, style) in enumerate(((whole, baseline), (cut, ORDER_STYLES[order] | {"label": label}))):
+        scored, scores = list(run.accuracies), [100 * score for score in run.accuracies.values()]
+        losses = np.reshape(run.losses, (-1, STEPS_BETWEEN_SCORES)).mean(1).tolist()
+        for axes, values, form, top in ((left, losses, "{:.2f}", 0.9), (right, scores, "{:.1f}%", 0.15)):
+            axes.plot(scored, values, markersize=4, **style)
+            if values:
+                latest = f"{KEYS[style['marker']]} {form.format(values[-1])}"
+                axes.text(0.76, top - 0.09 * place, latest, color=style["color"], transform=axes.transAxes)
+        rows += [
+            {"run": style["label"], "update": step, "training loss (nats)": loss, "test accuracy (%)": score}
+            for step, loss, score in zip(scored, losses, scores, strict=True)
+        ]
+    figure.numbers = lambda: rows
     left.set(xlabel="update", ylabel="training loss (nats)", xlim=(0, 1.03 * steps), ylim=(0, 2.4))
     right.set(xlabel="update", ylabel="test accuracy (%)", xlim=(0, 1.03 * steps), ylim=(0, 100))
     figure.legend(handles=list(left.lines), loc="upper center", ncols=2, frameon=False)
@@ -117,6 +142,7 @@ def training_widget(experiment: Experiment) -> RunWidget:
 
     return RunWidget(
         draw,
+        experiment.device,
         gpus=option_slider("Simulated GPUs", GPU_COUNTS, 8),
         order=choice("Rows within a batch", ORDERS, "sorted by class"),
         remedy=choice("Remedy", REMEDIES),

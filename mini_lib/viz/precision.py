@@ -1,81 +1,180 @@
 """Figures and widgets for the chapter on mixed precision."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from matplotlib.colors import to_rgba_array
+import torch.nn.functional as F
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from torch import nn
 
-from mini_lib.course.precision import (
-    BATCH_TOKENS,
-    FORMATS,
-    MODELS,
-    SCALE_POWERS,
-    GradientStudy,
-    Policies,
-    compare_policies,
-    example,
-)
-from mini_lib.viz.controls import choice, option_slider, slider
-from mini_lib.viz.style import GREY, INK, dtype_colour, literal, new_figure, pin_labels
+from mini_lib.course.device import Device, pick_device
+from mini_lib.course.policies import Policies, Row, compare_policies, few_rows, one_by_one, worst_error
+from mini_lib.course.precision import BATCH_TOKENS, FORMATS, MODELS, SCALE_POWERS, GradientStudy, example
+from mini_lib.course.readers_step import LossFn, training_copy
+from mini_lib.precision import TracedOp, best_half_dtype, native_half_dtypes
+from mini_lib.viz.controls import Control, choice, option_slider, slider
+from mini_lib.viz.style import GREY, INK, CourseFigure, Rows, dtype_colour, literal, new_figure, pin_labels
 from mini_lib.viz.widget import Widget
 
 # float16 rounds to zero whatever is at most half of its smallest number, 2 ** -24.
 FLOAT16_LOW, FLOAT16_NORMAL, FLOAT16_HIGH = -25, -14, math.log2(65520)
-SIZE_LIMITS = (-48, 40)
+SIZE_LIMITS = (-48, 42)
+LONGEST_LABEL = 46
+CUDNN_OPS = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
-def policy_figure(policies: Policies) -> Figure:
+def policy_figure(policies: Policies) -> CourseFigure:
     """A row for each op: the dtype of its result on the CPU and on CUDA, and the error that it adds."""
-    count = len(policies.cpu)
-    names = [
-        f"{op.module.replace('.branch', '')}:  {op.name}" if op.module else op.name for op in policies.cpu
-    ]
-    room_for_names = 0.25 + 0.06 * max(map(len, names))  # inches
-    figure, (table, bars) = new_figure(
+    rows = few_rows(policies)
+    labels = [_label(row) for row in rows]
+    columns = {"CPU": [row.cpu for row in rows], policies.accelerator: [row.cuda for row in rows]}
+    measured = list(columns)[: 1 + policies.cuda_measured]
+    room_for_labels = 0.3 + 0.062 * max(map(len, labels), default=0)  # inches
+    figure, (table, *panels) = new_figure(
         1,
-        2,
-        size=(8, 1.3 + 0.23 * count),
-        margins=(room_for_names, 0.25, 0.55, 0.5),
+        1 + len(measured),
+        size=(8, 0.9 + 0.21 * max(len(rows), 1)),
+        margins=(room_for_labels, 0.1, 0.35, 0.5),
         spacing=(0.08, 0),
         grid=False,
-        width_ratios=(2, 3),
+        width_ratios=[1] * 3 if policies.cuda_measured else (2, 3),
     )
-    table.set(xlim=(0, 2), ylim=(count - 0.5, -0.5))
-    table.set_axis_off()
-    headings = ("CPU\n(measured)", f"CUDA\n({'measured' if policies.cuda_measured else 'traced'})")
-    dtypes = [[op.outputs[0] for op in ops] for ops in (policies.cpu, policies.cuda)]
-    for left, (heading, column) in enumerate(zip(headings, dtypes, strict=True)):
-        table.text(left + 0.48, -0.6, heading, ha="center", va="bottom", fontsize=9)
-        colours = to_rgba_array([dtype_colour(dtype) for dtype in column])
-        table.pcolormesh(
-            [left, left + 0.96], np.arange(count + 1) - 0.5, colours[:, None], edgecolors="white"
-        )
-    for row, name in enumerate(names):
-        table.text(-0.05, row, literal(name), ha="right", va="center", fontsize=8)
-    shown = {str(dtype).removeprefix("torch."): dtype_colour(dtype) for column in dtypes for dtype in column}
-    patches = [Patch(color=colour, label=name) for name, colour in sorted(shown.items())]
-    table.legend(handles=patches, loc="upper right", bbox_to_anchor=(1, 0), ncols=2, frameon=False)
-
-    errors = [100 * (op.error or 0) for op in policies.cpu]
-    bars.hlines(range(count), 0, errors, colors=[dtype_colour(dtype) for dtype in dtypes[0]], linewidth=9)
-    bars.set(ylim=table.get_ylim(), yticks=[], xlim=(0, max(0.4, 1.05 * max(errors))))
-    bars.set_xlabel("error against float32 (%)")
-    bars.set_title("The error that the op adds, on the CPU", fontsize=9)
+    for axes in figure.axes:  # the bars carry their values, and ticks are slow to draw
+        axes.set_axis_off()
+        axes.set_ylim(max(len(rows), 1) - 0.5, -0.5)
+    for place, label in enumerate(labels):
+        table.text(-0.05, place, literal(label), ha="right", va="center", fontsize=8)
+    for left, (name, column) in enumerate(columns.items()):
+        heading = f"{name}\n({'measured' if name in measured else 'traced'})"
+        table.text(left + 0.48, -0.6, heading, ha="center", va="bottom", fontsize=8)
+        _draw_dtypes(table, column, [(left, 0.96)] * len(rows))
+    table.set_xlim(0, 2)
+    errors = {name: [worst_error(ops) for ops in columns[name]] for name in measured}
+    widest = max(
+        [0.003, *(error for each in errors.values() for error in each if error and error < math.inf)]
+    )
+    for axes, name in zip(panels, measured, strict=True):
+        _draw_errors(axes, columns[name], errors[name], 100 * widest)
+        axes.text(0, -0.6, f"Error that the op adds\non {name}", va="bottom", fontsize=8)
+    for place, dtype in enumerate(_dtypes(policies.cpu + policies.cuda)):
+        x, y = (room_for_labels + 0.95 * place) / 8, 0.12 / figure.get_figheight()
+        figure.text(x, y, f"\N{BLACK SQUARE} {dtype}", color=dtype_colour(dtype), fontsize=9, weight="bold")
+    figure.notes = _policy_notes(policies, rows)
+    figure.numbers = functools.partial(_policy_numbers, policies)
     return figure
 
 
-def policy_widget(activation: str = "gelu") -> Widget:
-    examples = {name: example(name, activation) for name in MODELS}
-    traces = {(m, f): compare_policies(*examples[m], FORMATS[f]) for m in MODELS for f in FORMATS}
-    return Widget(
-        lambda model, dtype: policy_figure(traces[model, dtype]),
-        model=choice("Model", MODELS),
-        dtype=choice("Autocast to", list(FORMATS), "bfloat16"),
+def _label(row: Row) -> str:
+    label, count = row.label.replace(".branch", ""), max(len(row.cpu), len(row.cuda))
+    label += f" \N{MULTIPLICATION SIGN}{count}" if count > 1 else ""
+    return label if len(label) <= LONGEST_LABEL else f"…{label[1 - LONGEST_LABEL :]}"
+
+
+def _dtypes(ops: Sequence[TracedOp]) -> list[str]:
+    return sorted({str(op.outputs[0]).removeprefix("torch.") for op in ops})
+
+
+def _draw_dtypes(axes: Axes, column: list[list[TracedOp]], spans: list[tuple[float, float]]) -> None:
+    """For each row a box at (left, width), shared out between the dtypes of that row's ops."""
+    boxes, colours = [], []
+    for y, (dtypes, (left, width)) in enumerate(zip(map(_dtypes, column), spans, strict=True)):
+        for share, dtype in enumerate(dtypes):
+            start, end = left + width * share / len(dtypes), left + width * (share + 1) / len(dtypes)
+            boxes.append([(start, y - 0.43), (end, y - 0.43), (end, y + 0.43), (start, y + 0.43)])
+            colours.append(dtype_colour(dtype))
+    axes.add_collection(PolyCollection(boxes, facecolors=colours, linewidths=0), autolim=False)
+
+
+def _draw_errors(axes: Axes, column: list[list[TracedOp]], errors: list[float | None], widest: float) -> None:
+    lengths = [min(100 * (error or 0), widest) for error in errors]
+    _draw_dtypes(axes, column, [(0, length) for length in lengths])
+    axes.set_xlim(0, 1.5 * widest)
+    for y, (ops, error, length) in enumerate(zip(column, errors, lengths, strict=True)):
+        if ops and (error is None or error > 1e-6):  # less is float32's own rounding
+            said = (
+                "random" if error is None else "not finite" if error == math.inf else f"{100 * error:#.2g}%"
+            )
+            axes.text(length, y, f" {said}", va="center", fontsize=8)
+
+
+def _policy_notes(policies: Policies, rows: list[Row]) -> list[str]:
+    notes = [] if rows else ["No op here computes a floating-point result."]
+    if any(len(row.cpu) > 1 for row in rows):
+        notes.append(
+            f"{len(policies.cpu)} ops share these rows. A row shows all its dtypes, and its worst error."
+        )
+    if not policies.cuda_measured and any(op.name in CUDNN_OPS for op in policies.cuda):
+        notes.append("The trace cannot see into cuDNN, which runs a recurrent layer in half precision.")
+    return notes
+
+
+def _policy_numbers(policies: Policies) -> Rows:
+    return [
+        {
+            "module": op.module,
+            "op": op.name,
+            "device": device,
+            "how": "measured" if device == "CPU" or policies.cuda_measured else "traced",
+            "dtype": _dtypes([op])[0],
+            "error (%)": None if op.error is None else 100 * op.error,
+        }
+        for row in one_by_one(policies)
+        for device, ops in (("CPU", row.cpu), (policies.accelerator, row.cuda))
+        for op in ops
+    ]
+
+
+def dtype_view(
+    model: nn.Module, batch: Any, loss_fn: LossFn = F.cross_entropy, *, device: Device = None
+) -> Widget:
+    """The dtype and the error of each op in any model's forward pass and loss, under autocast.
+
+    `batch` is (inputs, target), and the loss is `loss_fn(output, target)`. The work is done on a copy.
+    """
+    device = pick_device(device)
+    work, _ = training_copy(model, batch, loss_fn, device)
+    inputs, target = work.batch
+    work.model.cpu()  # each trace makes a copy of its own on the device
+
+    @functools.cache
+    def trace(dtype: torch.dtype) -> Policies:
+        return compare_policies(work.model, inputs, dtype, device, (work.loss_fn, target))
+
+    parts = {"(the whole model)": ""} | {name: name for name in trace(best_half_dtype(device)).parts()}
+    return _policies_widget(
+        lambda dtype, part: trace(dtype).inside(part), device, part=choice("Look inside", parts)
     )
+
+
+def policy_widget(activation: str = "gelu", device: Device = None) -> Widget:
+    """The same for three small models of the course."""
+    device = pick_device(device)
+    traces = {
+        (name, dtype): compare_policies(*example(name, activation), dtype, device)
+        for name in MODELS
+        for dtype in FORMATS.values()
+    }
+    return _policies_widget(lambda dtype, model: traces[model, dtype], device, model=choice("Model", MODELS))
+
+
+def _policies_widget(trace: Callable[..., Policies], device: torch.device, **controls: Control) -> Widget:
+    def draw(dtype: str, **settings: str) -> Figure:
+        figure = policy_figure(trace(FORMATS[dtype], **settings))
+        if device.type == "cuda" and FORMATS[dtype] not in native_half_dtypes(device):
+            figure.notes = [
+                *figure.notes,
+                f"This GPU only emulates {dtype}, so it would not train faster in it.",
+            ]
+        return figure
+
+    best = str(best_half_dtype(device)).removeprefix("torch.")
+    return Widget(draw, device, **controls, dtype=choice("Autocast to", list(FORMATS), best))
 
 
 def scaling_figure(study: GradientStudy, scale_power: int, batch_tokens: int) -> Figure:
@@ -91,7 +190,8 @@ def scaling_figure(study: GradientStudy, scale_power: int, batch_tokens: int) ->
     )
     power = study.power(scale_power, batch_tokens)
     sizes = study.log2_sizes.numpy() + power
-    counts, edges = np.histogram(sizes, bins=SIZE_LIMITS[1] - SIZE_LIMITS[0], range=SIZE_LIMITS)
+    edges = np.arange(SIZE_LIMITS[0], SIZE_LIMITS[1] + 1)
+    counts = torch.histc(torch.from_numpy(sizes), len(edges) - 1, *SIZE_LIMITS).numpy()
     shares = 100 * counts / len(sizes)
     top = max(shares.max(), 1)
     left.stairs(shares, edges, fill=True, color=GREY, zorder=2)
@@ -101,12 +201,14 @@ def scaling_figure(study: GradientStudy, scale_power: int, batch_tokens: int) ->
     left.text((FLOAT16_LOW + FLOAT16_HIGH) / 2, 1.12 * top, "float16", ha="center", va="center")
     left.axhspan(1.24 * top, 1.4 * top, color=dtype_colour(torch.bfloat16), alpha=0.3, linewidth=0)
     left.text(np.mean(SIZE_LIMITS), 1.315 * top, "← bfloat16 and float32 →", ha="center", va="center")
-    left.set(xlim=SIZE_LIMITS, ylim=(0, 1.4 * top), xticks=[-40, FLOAT16_LOW, FLOAT16_NORMAL, 0, 16, 32])
-    left.set(xlabel="log2 of a scaled gradient's size", ylabel="share of gradients (%)")
-    lost, infinite = 100 * np.mean(sizes <= FLOAT16_LOW), 100 * np.mean(sizes >= FLOAT16_HIGH)
-    left.set_title(f"In float16, {lost:.1f}% become zero and {infinite:.1f}% infinite", fontsize=10)
+    left.set(xlim=SIZE_LIMITS, ylim=(0, 1.4 * top), xticks=[FLOAT16_LOW, FLOAT16_NORMAL, 0, 16])
+    left.set(xlabel="log2 of a scaled gradient", ylabel="gradients (%)")
+    left.plot(sizes.max(), 0.04 * top, "v", color=INK)  # the largest, since the tail is too thin to see
+    lost, infinite = _share(sizes <= FLOAT16_LOW), _share(sizes >= FLOAT16_HIGH)
+    left.set_title(f"In float16, {lost} become zero and {infinite} infinite", fontsize=10)
 
-    for name, errors in study.errors.items():
+    for height, (name, errors) in zip((-0.8, -1.1), study.errors.items(), strict=True):
+        right.text(SCALE_POWERS[-1], height, name, color=dtype_colour(name), ha="right", weight="bold")
         curve = np.array([errors[study.power(each, batch_tokens)] for each in SCALE_POWERS])
         right.plot(SCALE_POWERS, np.log10(curve), ".-", color=dtype_colour(name), label=name)
         overflows = np.array(SCALE_POWERS)[~np.isfinite(curve)]
@@ -114,20 +216,38 @@ def scaling_figure(study: GradientStudy, scale_power: int, batch_tokens: int) ->
     right.axvline(scale_power, color=INK, linewidth=1)
     right.set_yticks([-3, -2, -1, 0], ["0.1", "1", "10", "100"])
     right.set(xlabel="log2 of the loss scale", ylabel="error of the weights' gradient (%)")
-    right.set(xlim=(-1, SCALE_POWERS[-1] + 1), ylim=(-3.7, 0.3))
+    right.set(xlim=(-1, SCALE_POWERS[-1] + 1), xticks=SCALE_POWERS[::10], ylim=(-3.7, 0.3))
     error = study.errors["float16"][power]
     verdict = f"is off by {100 * error:.2f}%" if math.isfinite(error) else "overflows"
     right.set_title(f"float16 {verdict}", fontsize=10)
-    right.legend(loc=(0.52, 0.62), fontsize=9)
-    left.locator_params("y", nbins=3)
+    left.locator_params("y", nbins=2)
     for axes in (left, right):
         pin_labels(axes, left=0.38)
+    figure.numbers = lambda: (
+        [
+            {"panel": "sizes", "log2 of the size, from": edge, "share of gradients (%)": share}
+            for edge, share in zip(edges[:-1].tolist(), shares.tolist(), strict=True)
+        ]
+        + [
+            {"panel": "errors", "format": name, "log2 of the loss scale": each}
+            | {"error (%)": 100 * errors[study.power(each, batch_tokens)]}
+            for name, errors in study.errors.items()
+            for each in SCALE_POWERS
+        ]
+    )
     return figure
+
+
+def _share(chosen: np.ndarray) -> str:
+    """Never rounded to nothing, since one infinity spoils an update."""
+    share = chosen.mean()
+    return f"{share:.1%}" if share >= 0.001 else "<0.1%" if share else "none"
 
 
 def scaling_widget(study: GradientStudy) -> Widget:
     return Widget(
         lambda **settings: scaling_figure(study, **settings),
+        pick_device(study.device),
         scale_power=slider("log2 of the loss scale", 0, SCALE_POWERS[0], SCALE_POWERS[-1], SCALE_POWERS.step),
         batch_tokens=option_slider("Tokens in the whole batch", {f"{n:,}": n for n in BATCH_TOKENS}, 2**20),
     )

@@ -1,22 +1,31 @@
 """Pictures of memory: over time and by kind, against time, and stage by stage."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from textwrap import shorten
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
+from torch import nn
 
+from mini_lib.course.device import Device, pick_device, sized
 from mini_lib.course.models import ACTIVATIONS
+from mini_lib.course.readers_step import LossFn, by_class, choose, likely_blocks, recomputing, training_copy
 from mini_lib.course.recomputation import (
     BLOCKS,
     STAGES,
     Cost,
     Plan,
+    Workload,
     make_state,
     measure_costs,
     watch_memory,
@@ -24,13 +33,28 @@ from mini_lib.course.recomputation import (
     workload,
 )
 from mini_lib.memory import KINDS, MemoryLog
-from mini_lib.viz.controls import Control, choice, option_slider, slider, toggle
-from mini_lib.viz.style import GREY, INDIGO, INK, MEMORY_COLOURS, WINE, literal, new_figure
+from mini_lib.viz.controls import Control, choice, multi_choice, option_slider, slider, text, toggle
+from mini_lib.viz.style import (
+    GREY,
+    INDIGO,
+    INK,
+    MEMORY_COLOURS,
+    WINE,
+    CourseFigure,
+    Rows,
+    literal,
+    new_figure,
+)
 from mini_lib.viz.widget import Drawing, RunWidget
 
 MIB = 2**20
 SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B"}
 OPTIMIZERS = {"Adam": torch.optim.Adam, "SGD": torch.optim.SGD}
+ALLOCATOR_STYLES: dict[str, dict[str, Any]] = {
+    "allocated": {"color": INK, "linewidth": 1},
+    "reserved": {"color": WINE, "linewidth": 1.5, "linestyle": "--"},
+}
+STEPS = ("Plain", "Recomputed")
 FIRST_BLOCKS = [Plan(blocks) for blocks in range(0, BLOCKS + 1, 4)]
 SEGMENTS = [Plan(BLOCKS, segment) for segment in (2, 4, 8, 16)]
 OFFLOADED = Plan(BLOCKS, offload=True)
@@ -41,39 +65,64 @@ FAMILIES = [
 ]
 
 
-def plot_memory(logs: Mapping[str, MemoryLog | None], *, one_run: bool = False) -> Figure:
+def plot_memory(logs: Mapping[str, MemoryLog | None], *, one_run: bool = False) -> CourseFigure:
     """One panel of bytes over time for each titled log, all on the same scales. None leaves one empty.
 
-    Each log's time starts from zero, unless they are the stages of `one_run`.
+    Each log's time starts from zero, unless they are the stages of `one_run`. Lines show an allocator's bytes.
     """
     columns = min(2, len(logs))
     rows = -(-len(logs) // columns)
     figure, _ = new_figure(
         rows, columns, size=(8, 1.5 + 1.7 * rows), margins=(0.75, 0.2, 0.55, 0.7), spacing=(0.1, 0.25)
     )
-    measured = [log for log in logs.values() if log is not None]
-    first = min((log.times[0] for log in measured), default=0)
-    longest = max((log.times[-1] - (first if one_run else log.times[0]) for log in measured), default=0)
-    highest = max((log.peak for log in measured), default=0)
+    measured = {title: log for title, log in logs.items() if log is not None}
+    first = min((log.times[0] for log in measured.values()), default=0)
+    times = {
+        title: 1000 * (np.array(log.times) - (first if one_run else log.times[0]))
+        for title, log in measured.items()
+    }
+    longest = max((each[-1] for each in times.values()), default=0)
+    highest = max((max([log.peak, *log.reserved]) for log in measured.values()), default=0)
     for axes, (title, log) in zip(figure.axes, logs.items(), strict=False):
         peak = "" if log is None else f": peak {log.peak / MIB:.1f} MiB"
         axes.set_title(literal(title) + peak, fontsize=11)
-        axes.set(xlabel="time under the meter (ms)", xlim=(0, 1020 * longest or 1))
+        axes.set(xlabel="time under the meter (ms)", xlim=(0, 1.02 * longest or 1))
         axes.set(ylabel="memory (MiB)", ylim=(0, 1.05 * highest / MIB or 1))
         axes.label_outer()
         if log is not None:
-            _stack_kinds(axes, log, start=first if one_run else log.times[0])
-    kinds = [kind for kind in KINDS if any(log.peak_of(kind) for log in measured)] or KINDS
-    patches = [Patch(color=MEMORY_COLOURS[kind], label=kind) for kind in kinds]
-    figure.legend(handles=patches, loc="upper center", ncols=len(kinds), frameon=False, columnspacing=1.2)
+            _stack_kinds(axes, log, times[title])
+            for name, sizes in _allocator_lines(log).items():
+                axes.step(times[title], np.array(sizes) / MIB, where="post", **ALLOCATOR_STYLES[name])
+    kinds = [kind for kind in KINDS if any(log.peak_of(kind) for log in measured.values())] or KINDS
+    key: list[Any] = [Patch(color=MEMORY_COLOURS[kind], label=kind) for kind in kinds]
+    if any(log.allocated for log in measured.values()):
+        key += [Line2D([], [], label=name, **style) for name, style in ALLOCATOR_STYLES.items()]
+    figure.legend(
+        handles=key, loc="upper center", ncols=len(key), frameon=False, columnspacing=1, handlelength=1.4
+    )
+    figure.numbers = lambda: [
+        row for title, log in measured.items() for row in _samples(title, log, times[title])
+    ]
     return figure
 
 
-def _stack_kinds(axes: Axes, log: MemoryLog, start: float) -> None:
+def _allocator_lines(log: MemoryLog) -> dict[str, Sequence[int]]:
+    return {"allocated": log.allocated, "reserved": log.reserved} if log.allocated else {}
+
+
+def _samples(title: str, log: MemoryLog, times: np.ndarray) -> Rows:
+    columns = {**log.by_kind, **_allocator_lines(log)}
+    return [
+        {"panel": title, "time (ms)": time} | {f"{name} (bytes)": sizes[i] for name, sizes in columns.items()}
+        for i, time in enumerate(times.tolist())
+    ]
+
+
+def _stack_kinds(axes: Axes, log: MemoryLog, times: np.ndarray) -> None:
     # What changes least goes at the bottom.
     kinds = ["parameters", "optimizer state", "stashed weights", "gradients", "activations"]
     # Each sample holds until the next. One collection draws these steps much faster than `stackplot` does.
-    times = np.repeat(1000 * (np.array(log.times) - start), 2)[1:]
+    times = np.repeat(times, 2)[1:]
     tops = np.repeat(np.cumsum([log.by_kind[kind] for kind in kinds], axis=0) / MIB, 2, axis=1)[:, :-1]
     outlines = [np.vstack([(times[0], 0), np.column_stack([times, top]), (times[-1], 0)]) for top in tops]
     colours = [MEMORY_COLOURS[kind] for kind in kinds]
@@ -110,6 +159,12 @@ def plot_frontier(costs: Mapping[Plan, Cost]) -> Figure:
     )
     if costs:
         figure.legend(loc="upper center", ncols=3, frameon=False)
+    figure.numbers = lambda: [
+        plan._asdict()
+        | {"peak of activations (bytes)": cost.activations, "FLOPs": cost.flops}
+        | {"fastest (s)": min(cost.seconds, default=None), "slowest (s)": max(cost.seconds, default=None)}
+        for plan, cost in costs.items()
+    ]
     return figure
 
 
@@ -149,43 +204,111 @@ def plot_stage_peaks(runs: Mapping[tuple[str, bool, int], Sequence[MemoryLog]]) 
     return figure
 
 
-def memory_widget(device: torch.device | str = "cpu") -> RunWidget:
-    """One training step under the meter, without and with recomputation."""
+def memory_view(
+    model: nn.Module, batch: Any, loss_fn: LossFn = F.cross_entropy, *, device: Device = None
+) -> RunWidget:
+    """The memory of a training step of any model, plain and with the modules that you choose recomputed.
+
+    `batch` is (inputs, target), and the loss is `loss_fn(output, target)`. The work is done on a copy.
+    """
+    device = pick_device(device)
+    work, modules = training_copy(model, batch, loss_fn, device)
+    if not any(parameter.requires_grad for parameter in work.model.parameters()):
+        raise ValueError("model has no parameter that requires a gradient, so there is nothing to train.")
+
+    def run(classes: Sequence[str], names: str, optimizer: str, offload: bool = False) -> Iterator[Drawing]:
+        yield partial(_plot_steps, dict.fromkeys(STEPS))
+        chosen = choose(modules, classes, names)
+        note = f"Recomputed: {shorten(', '.join(chosen), 200) or 'nothing'}. That is {len(chosen)} in all."
+        yield from _compare_steps(work, recomputing(work, chosen, offload), optimizer, [note])
+
+    classes = {f"{name} ({len(members)})": name for name, members in by_class(modules).items()}
+    return RunWidget(
+        run,
+        device,
+        classes=multi_choice("Recompute each", classes, likely_blocks(modules)),
+        names=text("And these names, as in h.*.mlp"),
+        **_step_controls(device),
+    )
+
+
+def memory_widget(device: Device = None) -> RunWidget:
+    """The same for the course's models, whose blocks can be recomputed in segments."""
+    device = pick_device(device)
 
     def run(
         model: str,
         activation: str,
-        optimizer: str,
         rows: int,
         blocks: int,
         segment: int,
+        optimizer: str,
         offload: bool = False,
     ) -> Iterator[Drawing]:
-        plans = {"Plain": Plan(), "Recomputed": Plan(blocks, segment, offload)}
-        logs: dict[str, MemoryLog | None] = dict.fromkeys(plans)
-        yield partial(plot_memory, logs)
+        yield partial(_plot_steps, dict.fromkeys(STEPS))
         work = workload(model, rows=rows, activation=activation, device=device)
-        stepper = OPTIMIZERS[optimizer](work.model.parameters())
-        make_state(stepper)
-        for title, plan in plans.items():
-            for log in watch_memory(plan.apply(work), stepper):
-                logs = logs | {title: log}
-                yield partial(plot_memory, logs)
+        yield from _compare_steps(work, nullcontext(Plan(blocks, segment, offload).apply(work)), optimizer)
 
-    controls = _model_controls() | {
-        "optimizer": choice("Optimizer", list(OPTIMIZERS)),
-        "rows": option_slider("Rows in the batch", [1, 2, 4, 8, 16, 32], 16),
-        "blocks": slider("Blocks recomputed", BLOCKS, 0, BLOCKS),
-        "segment": option_slider("Blocks in a segment", [1, 2, 4, 8, 16], 4),
-    }
-    if torch.device(device).type == "cuda":
-        controls["offload"] = toggle("Offload the kept inputs")
-    return RunWidget(run, **controls)
+    return RunWidget(
+        run,
+        device,
+        **_model_controls(),
+        rows=option_slider("Rows in the batch", [1, 2, 4, 8, 16, 32], 16),
+        blocks=slider("Blocks recomputed", BLOCKS, 0, BLOCKS),
+        segment=option_slider("Blocks in a segment", [1, 2, 4, 8, 16], 4),
+        **_step_controls(device),
+    )
 
 
-def frontier_widget(device: torch.device | str = "cpu") -> RunWidget:
+def _compare_steps(
+    plain: Workload, recomputed: AbstractContextManager[Workload], optimizer: str, notes: Sequence[str] = ()
+) -> Iterator[Drawing]:
+    trained = [parameter for parameter in plain.model.parameters() if parameter.requires_grad]
+    stepper = OPTIMIZERS[optimizer](trained, lr=0)  # so that every run measures the same model
+    make_state(stepper)
+    logs: dict[str, MemoryLog | None] = dict.fromkeys(STEPS)
+    steps: list[AbstractContextManager[Workload]] = [nullcontext(plain), recomputed]
+    for title, step in zip(STEPS, steps, strict=True):
+        try:
+            with step as work:
+                for log in watch_memory(work, stepper):
+                    logs = logs | {title: log}
+                    yield partial(_plot_steps, logs, notes)
+        except torch.OutOfMemoryError:  # the very case for recomputation, so go on
+            logs, notes = logs | {title: None}, [*notes, f"The {title.lower()} step ran out of memory."]
+            yield partial(_plot_steps, logs, notes)
+        finally:
+            stepper.zero_grad()
+
+
+def _plot_steps(logs: Mapping[str, MemoryLog | None], notes: Sequence[str] = ()) -> Figure:
+    figure = plot_memory(logs)
+    measured = {title: log for title, log in logs.items() if log is not None}
+    figure.table = [
+        {"peak (MiB)": title}
+        | {
+            name: round(max(sizes) / MIB, 1)
+            for name, sizes in {
+                "activations": log.by_kind["activations"],
+                "all kinds": log.total,
+                **_allocator_lines(log),
+            }.items()
+        }
+        for title, log in measured.items()
+    ]
+    if any(not log.allocated for log in measured.values()):
+        notes = [
+            *notes,
+            "This device has no caching allocator to read: there are no allocated or reserved bytes.",
+        ]
+    figure.notes = notes
+    return figure
+
+
+def frontier_widget(device: Device = None) -> RunWidget:
     """What each plan saves in memory, and costs in arithmetic and in time."""
-    plans = FIRST_BLOCKS + SEGMENTS + ([OFFLOADED] if torch.device(device).type == "cuda" else [])
+    device = pick_device(device)
+    plans = sized(FIRST_BLOCKS + SEGMENTS, rehearsal=[Plan()]) + ([] if device.type == "cpu" else [OFFLOADED])
 
     def run(model: str, activation: str, rows: int, rounds: int) -> Iterator[Drawing]:
         yield partial(plot_frontier, {})
@@ -193,12 +316,18 @@ def frontier_widget(device: torch.device | str = "cpu") -> RunWidget:
         for costs in measure_costs(work, plans, rounds):
             yield partial(plot_frontier, costs)
 
-    rows, rounds = option_slider("Rows in the batch", [2, 8, 32], 8), slider("Rounds of timing", 2, 1, 9)
-    return RunWidget(run, **_model_controls(), rows=rows, rounds=rounds)
+    return RunWidget(
+        run,
+        device,
+        **_model_controls(),
+        rows=option_slider("Rows in the batch", [2, 8, 32], 8),
+        rounds=slider("Rounds of timing", sized(2, gpu=4, rehearsal=1, device=device), 1, 9),
+    )
 
 
-def stages_widget(device: torch.device | str = "cpu") -> RunWidget:
+def stages_widget(device: Device = None) -> RunWidget:
     """Each stage's memory over a few updates of a pipeline."""
+    device = pick_device(device)
     titles = [f"Stage {stage}" for stage in range(len(STAGES))]
 
     def run(schedule: str, microbatches: int, recompute: bool) -> Iterator[Drawing]:
@@ -210,10 +339,16 @@ def stages_widget(device: torch.device | str = "cpu") -> RunWidget:
     schedules = {name: schedule for schedule, name in SCHEDULES.items()} | {"asynchronous": "async"}
     return RunWidget(
         run,
+        device,
         schedule=choice("Schedule", schedules, "1f1b"),
-        microbatches=slider("Micro-batches", 6, 1, 8),
+        microbatches=slider("Micro-batches", sized(6, rehearsal=2), 1, 8),
         recompute=toggle("Recompute"),
     )
+
+
+def _step_controls(device: torch.device) -> dict[str, Control]:
+    offload = {} if device.type == "cpu" else {"offload": toggle("Offload the kept inputs")}
+    return {"optimizer": choice("Optimizer", list(OPTIMIZERS)), **offload}
 
 
 def _model_controls() -> dict[str, Control]:

@@ -10,11 +10,12 @@ from torch import nn
 
 from mini_lib import Pipeline
 from mini_lib.course.data import batches, fashion_mnist
-from mini_lib.course.models import residual_mlp
+from mini_lib.course.models import residual_mlp, small_resnet
 from mini_lib.course.precision import Text, compare_policies, example, study_gradients, trace_cuda_policy
 from mini_lib.course.text import next_token_loss
 from mini_lib.memory import MemoryMeter
 from tests.chapters import exercises
+from tests.course.readers_models import nanogpt
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -36,6 +37,22 @@ def test_the_transformers_residual_stream_stays_in_float32_and_the_resnets_does_
     assert [op.outputs for op in transformer.cpu] == [op.outputs for op in transformer.cuda]
     assert {op.outputs for op in transformer.cpu if op.name in ("add", "layer_norm")} == {(FP32,)}
     assert {op.outputs for op in resnet.cpu + resnet.cuda} == {(BF16,)}
+
+
+def test_the_resnets_batchnorm_shows_the_error_of_rounding_its_result():
+    x = torch.randn(10_000)
+    errors = [op.error for op in compare_policies(*example("ResNet"), BF16).cpu if op.name == "batch_norm"]
+    assert errors == pytest.approx([((x.bfloat16() - x).norm() / x.norm()).item()] * 3, rel=0.2)
+
+
+def test_a_nanogpt_that_indexes_its_tensors_is_traced():
+    model, ((tokens, _), _), _ = nanogpt(2)
+    policies = compare_policies(model, tokens, BF16)
+    pairs = zip(policies.cpu, policies.cuda, strict=True)
+    assert [(a.module, a.name) for a, b in pairs if a.outputs != b.outputs] == [
+        ("h.0.attn", "softmax"),
+        ("h.1.attn", "softmax"),
+    ]
 
 
 def test_tracing_cudas_policy_changes_nothing():
@@ -62,6 +79,8 @@ def test_float16_needs_a_scale_for_large_batches_and_bfloat16_never(activation, 
     assert all(half[study.power(scale, 2**20)] < brain[0] for scale in range(12, 27, 2))
     assert not math.isfinite(half[study.power(40, 2**20)])
     assert max(brain.values()) == pytest.approx(min(brain.values()))
+    for power, error in half.items():  # the histogram foretells each overflow, and no other
+        assert math.isfinite(error) == (study.log2_sizes.max() + power).exp2().half().isfinite()
 
 
 @pytest.mark.parametrize("seed", [1, 2])
@@ -97,6 +116,17 @@ def test_a_half_precision_pipeline_follows_float32(dtype):
         ) as pipe:
             losses[autocast] = pipe.fit(text.batches(15, seed=1)).losses
     assert losses[dtype] != losses[None] and losses[dtype] == pytest.approx(losses[None], abs=0.01)
+
+
+@pytest.mark.parametrize(("name", "itemsize"), [("transformer", 4), ("ResNet", 2)])
+def test_autocast_halves_the_bytes_at_a_cut_only_if_the_residual_stream_is_half(name, itemsize):
+    text = Text()
+    model, batch = text.network(), text.batches(1)[0]
+    if name == "ResNet":
+        model, batch = small_resnet(blocks=2), (torch.randn(4, 1, 8, 8), torch.arange(4))
+    with Pipeline(model, [2, 2], next_token_loss, torch.optim.Adam, schedule="1f1b", autocast=BF16) as pipe:
+        sent = sum(event.bytes for event in pipe.fit([batch]).events)
+    assert sent == 2 * itemsize * model[:2](batch[0]).numel()
 
 
 class Spike(nn.Module):

@@ -68,6 +68,25 @@ def test_the_peak_agrees_with_the_allocator():
     assert log.peak - log.total[0] == pytest.approx(reference_peak(step, "cuda"), rel=0.02)
 
 
+def test_the_allocators_bytes_lie_above_the_meters_and_rise_with_them():
+    log, _ = metered_step(blocks(), torch.randn(8192, 256, device="cuda"))
+    assert all(a <= b <= c for a, b, c in zip(log.total, log.allocated, log.reserved, strict=True))
+    assert max(log.allocated) - log.allocated[0] == pytest.approx(log.peak - log.total[0], rel=0.05)
+    assert log.reserved[-1] == torch.cuda.memory_reserved()
+
+
+def test_the_view_shows_that_recomputation_lowers_what_is_allocated():
+    pytest.importorskip("ipywidgets")
+    from mini_lib.viz.recomputation import memory_view
+
+    x = torch.randn(8192, 256)
+    widget = memory_view(blocks().cpu(), (x, x), nn.functional.mse_loss, device="cuda")
+    widget.run()
+    assert widget.error is None and widget.figure.device == torch.cuda.get_device_name()
+    plain, recomputed = widget.figure.table
+    assert recomputed["allocated"] < plain["allocated"] <= plain["reserved"]
+
+
 def test_a_freed_storage_goes_back_to_the_allocator():
     x = torch.ones(1 << 18, device="cuda")
     before = torch.cuda.memory_allocated()

@@ -1,11 +1,14 @@
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from torch import nn
 
 from mini_lib.batchnorm import cast_except_batchnorm, simulate_batchnorm
-from mini_lib.course.precision import MODELS, example, trace_cuda_policy
+from mini_lib.course.precision import MODELS, compare_policies, example, trace_cuda_policy
 from mini_lib.precision import (
     best_half_dtype,
     enable_autocast,
@@ -74,11 +77,25 @@ def test_tracer_sees_cudas_policy():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_traced_policy_is_the_real_one(name):
-    model, inputs = example(name)
-    traced = trace_cuda_policy(model, inputs, torch.float16)
-    with torch.autocast("cuda", torch.float16):
-        measured = trace_ops(model.cuda(), inputs.cuda())
+    traced = trace_cuda_policy(*example(name), torch.float16)
+    measured = compare_policies(*example(name), torch.float16, "cuda").cuda
     assert [(op.name, op.outputs) for op in traced] == [(op.name, op.outputs) for op in measured]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_convolutions_error_on_cuda_is_about_the_cpus(dtype):
+    """A reference in TF32 would round the inputs as float16 does, and so hide a part of the error."""
+    policies = compare_policies(nn.Conv2d(64, 64, 3), torch.randn(8, 64, 16, 16), dtype, "cuda")
+    assert policies.cuda_measured and policies.cuda[0].error == pytest.approx(policies.cpu[0].error, rel=0.25)
+
+
+def test_choosing_the_cpu_leaves_the_gpu_alone():
+    program = (
+        "import torch; from mini_lib.course.precision import compare_policies, example;"
+        "assert not compare_policies(*example('transformer'), torch.bfloat16).cuda_measured;"
+        "assert not torch.cuda.is_initialized()"
+    )
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"MINI_LIB_DEVICE": "cpu"}, check=True)
 
 
 @pytest.mark.parametrize("rows", [8, 10])

@@ -85,6 +85,10 @@ def test_a_cpu_is_judged_by_its_instructions(monkeypatch, features, native, best
     assert (native_half_dtypes("cpu"), best_half_dtype("cpu")) == (native, best)
 
 
+def test_an_accelerator_that_cannot_be_asked_lists_none():
+    assert (native_half_dtypes("mps"), best_half_dtype("mps")) == ((), torch.bfloat16)
+
+
 def test_an_unknown_device_is_refused():
     with pytest.raises(ValueError, match="device must be"):
         native_half_dtypes("meta")

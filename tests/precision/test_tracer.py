@@ -94,6 +94,19 @@ def test_half_precision_hidden_inside_an_op_counts():
     assert op.error == relative(torch.cat(mixed), torch.cat(layer(x)))
 
 
+def test_the_reference_is_computed_without_cudnn_and_its_tf32():
+    seen = []
+
+    def op(x):
+        if torch.overrides.has_torch_function_unary(x):
+            return torch.overrides.handle_torch_function(op, (x,), x)
+        seen.append(torch.backends.cudnn.enabled)
+        return x + 1
+
+    trace_ops(Apply(op), torch.ones(1))
+    assert seen == [True, False] and torch.backends.cudnn.enabled
+
+
 def test_a_function_is_refused():
     with pytest.raises(TypeError, match="module must be"):
         trace_ops(torch.relu, torch.ones(1))

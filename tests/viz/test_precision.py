@@ -1,30 +1,110 @@
+import copy
+import dataclasses
+import re
+
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
+from mini_lib.course.device import DEVICE_VARIABLE
+from mini_lib.course.policies import MOST_ROWS, Policies
 from mini_lib.course.precision import study_gradients
-from mini_lib.viz.precision import policy_widget, scaling_widget
+from mini_lib.precision import TracedOp
+from mini_lib.viz.precision import dtype_view, policy_figure, policy_widget, scaling_widget
+from tests.course.readers_models import conv_net, hugging_face, nanogpt
 from tests.widgets import apply, drive
 
 
-def test_the_policy_widget_says_what_is_measured_and_what_is_traced():
+def texts(axes):
+    return [text.get_text().strip() for text in axes.texts]
+
+
+def test_with_the_cpu_chosen_cuda_is_traced_and_a_gpu_is_left_alone(monkeypatch):
+    monkeypatch.setenv(DEVICE_VARIABLE, "cpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was started"))
     widget = policy_widget()
     drive(widget)
-    texts = [text.get_text() for text in apply(widget, model="ResNet").axes[0].texts]
-    assert texts[:2] == [
-        "CPU\n(measured)",
-        f"CUDA\n({'measured' if torch.cuda.is_available() else 'traced'})",
+    table, _ = apply(widget, model="ResNet").axes
+    assert {"CPU\n(measured)", "CUDA\n(traced)", "0.0:  conv2d"} <= set(texts(table))
+    assert {row["error (%)"] for row in widget.figure.numbers() if row["device"] == "CUDA"} == {None}
+
+
+def test_measured_errors_stand_beside_the_cpus_though_the_ops_differ():
+    half = (torch.float16,)
+    cpu = [
+        TracedOp(name, "$", half, half, error) for name, error in [("a", 0.002), ("b", None), ("c", 0.001)]
     ]
-    assert "0.0:  conv2d" in texts
+    cuda = [dataclasses.replace(cpu[0], error=0.004), dataclasses.replace(cpu[2], error=float("nan"))]
+    table, left, right = policy_figure(Policies(cpu, cuda, cuda_measured=True)).axes
+    assert "CUDA\n(measured)" in texts(table) and left.get_xlim() == right.get_xlim()
+    assert texts(left)[:-1] == ["0.20%", "random", "0.10%"]
+    assert [(text.get_text(), text.get_position()[1]) for text in right.texts[:-1]] == [
+        (" 0.40%", 0),
+        (" not finite", 2),
+    ]
+    assert right.collections[0].get_paths()[0].get_extents().width == pytest.approx(0.4)
 
 
-def test_the_scaling_widget_counts_what_a_real_cast_loses():
+def test_an_error_in_the_view_is_that_of_plain_autocast():
+    layer, x = nn.Linear(16, 16), torch.randn(8, 16)
+    rows = apply(dtype_view(layer, (x, torch.arange(8)), device="cpu"), dtype="float16").numbers()
+    with torch.autocast("cpu", torch.float16):
+        rounded = layer(x)
+    assert rows[0]["error (%)"] == pytest.approx(100 * ((rounded - layer(x)).norm() / layer(x).norm()).item())
+    assert [(row["module"], row["op"], row["dtype"]) for row in rows[::2]] == [
+        ("", "linear", "float16"),
+        ("loss_fn", "cross_entropy", "float32"),
+    ]
+
+
+@pytest.mark.parametrize("make", [nanogpt, hugging_face, conv_net])
+def test_a_readers_model_is_shown_and_left_as_it_was(make):
+    model, batch, loss_fn = make()
+    before, training = copy.deepcopy(model.state_dict()), model.training
+    widget = dtype_view(model, batch, loss_fn)
+    rows = [row for row in widget.figure.numbers() if row["device"] == "CPU"]
+    lossy = {name for name, layer in model.named_modules() if isinstance(layer, (nn.Linear, nn.BatchNorm2d))}
+    assert lossy <= {row["module"] for row in rows if row["error (%)"]}
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.training == training
+
+
+def test_hundreds_of_ops_share_rows_and_a_block_can_be_opened():
+    widget = dtype_view(*nanogpt(15))
+    assert len(widget.figure.numbers()) > 2 * 200
+    assert "h.*.attn:  softmax \N{MULTIPLICATION SIGN}15" in texts(widget.figure.axes[0])
+    assert texts(apply(widget, part="h.1").axes[0])[:2] == ["ln_1:  layer_norm", "attn.c_attn:  linear"]
+    assert len(widget.figure.numbers()) == 2 * 14  # and nothing of h.10
+
+
+def test_modules_with_no_numbers_in_their_names_share_rows_by_op():
+    model = nn.Sequential()
+    for count in range(MOST_ROWS + 1):
+        model.add_module(f"layer{count}", nn.Linear(2, 2))
+    figure = dtype_view(model, (torch.ones(1, 2), torch.ones(1, 2)), nn.MSELoss()).figure
+    assert texts(figure.axes[0])[:2] == [f"linear \N{MULTIPLICATION SIGN}{MOST_ROWS + 1}", "mse_loss"]
+
+
+def test_the_trace_owns_up_to_what_it_cannot_see():
+    x = torch.ones(3, 1, 2)
+    widget = dtype_view(nn.GRU(2, 2), (x, x), lambda output, y: F.mse_loss(output[0], y), device="cpu")
+    assert "cuDNN" in widget.figure.notes[0]
+
+
+def test_the_scaling_widget_counts_what_a_real_cast_loses_and_its_panels_agree():
     study = study_gradients()
     widget = scaling_widget(study)
     drive(widget)
-    for power, tokens in ((0, 2**20), (6, 2**20), (30, 2**8)):
+    for power, tokens in ((0, 2**20), (6, 2**20), (30, 2**20), (32, 2**20), (30, 2**8)):
         cast = (study.log2_sizes.double().exp2() * 2**power * study.tokens / tokens).half()
-        title = apply(widget, scale_power=power, batch_tokens=tokens).axes[0].get_title()
-        shown = [float(word[:-1]) for word in title.split() if word.endswith("%")]
-        assert shown == pytest.approx(
-            [100 * each.double().mean().item() for each in (cast == 0, cast.isinf())], abs=0.06
+        left, right = (
+            axes.get_title() for axes in apply(widget, scale_power=power, batch_tokens=tokens).axes
         )
+        for shown, lost in zip(re.findall(r"none|[\d.]+(?=%)", left), (cast == 0, cast.isinf()), strict=True):
+            assert (shown == "none") == (not lost.any())
+            assert shown == "none" or float(shown) == pytest.approx(
+                100 * lost.double().mean().item(), abs=0.1
+            )
+        assert ("none infinite" in left) == ("overflows" not in right)

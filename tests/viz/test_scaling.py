@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from matplotlib.colors import to_hex
 
@@ -28,13 +30,32 @@ def test_the_bars_follow_the_controls_and_are_labelled_as_a_projection():
     assert traffic == pytest.approx([4 * job.parameters / 1e9, 32 * 4 * 2048 * 2048 / 1e9])
     assert speed == pytest.approx([job.tokens / plan.seconds / 1000 for plan in plans])
     assert [colour == PALE.lower() for _, colour in bars(figure.axes[2])] == [True, False]
+    assert [float(text.get_text()) for text in figure.axes[2].texts[:2]] == pytest.approx(speed, rel=0.005)
+    assert [row["projected tokens a second"] / 1000 for row in figure.numbers()] == pytest.approx(speed)
 
 
 def test_every_layout_has_a_row_and_the_fastest_that_fits_is_named():
     memory, _, speed = apply(layout_widget(), link=300).axes
-    rows = [text.get_text() for text in memory.texts if text.get_text()[0].isdigit()]
+    rows = [text.get_text() for text in memory.texts if re.match(r"\d+ . \d", text.get_text())]
     assert rows == [str(Layout(stages, 256 // stages)) for stages in (1, 2, 4, 8, 16, 32)]
-    assert speed.texts[0].get_text() == f"fastest that fits: {Layout(2, 128)}"
+    assert speed.texts[-1].get_text() == f"fastest that fits: {Layout(2, 128)}"
+
+
+def test_a_layout_that_cannot_share_the_rows_keeps_its_place_and_says_why():
+    figure = apply(layout_widget(), rows=32)
+    reasons = [text.get_text() for text in figure.texts if "cannot" in text.get_text()]
+    assert reasons == [f"replicas={count} cannot share 32 rows equally." for count in (256, 128, 64)]
+    assert [round(box.vertices[:4, 1].mean()) for box in figure.axes[2].collections[0].get_paths()[::2]] == [
+        3,
+        4,
+        5,
+    ]
+
+
+def test_when_nothing_fits_the_least_that_would_is_given():
+    said = apply(layout_widget(), memory=16).axes[2].texts[-1].get_text()
+    least = project(Job(), Layout(32, 8), Machine()).total_memory / 1e9
+    assert said == f"nothing fits in 16 GB:\nthe least is {least:.1f} GB"
 
 
 def test_too_few_rows_are_explained():

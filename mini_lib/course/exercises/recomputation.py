@@ -65,7 +65,7 @@ def check_replay(replay: Callable[[nn.Module, Tensor], Tensor]) -> str:
 
 
 @checker
-def check_budget(save_memory: Callable[[nn.Sequential], object]) -> str:
+def check_budget(save_memory: Callable[[nn.Module], object]) -> str:
     plain, work = workload(rows=8), workload(rows=8)
     save_memory(work.model)
 

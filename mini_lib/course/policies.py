@@ -1,0 +1,150 @@
+"""The ops of a forward pass under the CPU's autocast and under CUDA's, in few enough rows to read."""
+
+import dataclasses
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mini_lib.course.cuda_policy import cuda_policy
+from mini_lib.course.device import Device, pick_device
+from mini_lib.course.readers_model import call, copy_to
+from mini_lib.precision import TracedOp, trace_ops
+
+CPU = torch.device("cpu")
+MOST_ROWS = 40
+_CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
+_COMPUTE_NOTHING = re.compile(
+    r"__getitem__|chunk|clone|contiguous|detach|dropout|expand(_as)?|(un)?flatten|narrow|permute|reshape|split"
+    r"|(un)?squeeze|t|transpose|unbind|view(_as)?|new_\w+|\w+_like"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Policies:
+    """The ops that compute something, under the CPU's autocast and under CUDA's."""
+
+    cpu: list[TracedOp]
+    cuda: list[TracedOp]
+    cuda_measured: bool  # or else traced, on tensors that only claim to be on a GPU
+    accelerator: str = "CUDA"  # another that is chosen takes CUDA's place
+
+    def inside(self, module: str) -> "Policies":
+        """The ops in this module, with names that start from it."""
+
+        def kept(ops: list[TracedOp]) -> list[TracedOp]:
+            found = [op for op in ops if f"{op.module}.".startswith(f"{module}.")]
+            return [dataclasses.replace(op, module=op.module[len(module) + 1 :]) for op in found]
+
+        return dataclasses.replace(self, cpu=kept(self.cpu), cuda=kept(self.cuda)) if module else self
+
+    def parts(self) -> list[str]:
+        """The names of the modules that run more than one op."""
+        paths = [op.module.split(".") for op in self.cpu if op.module]
+        counts = Counter(".".join(path[: end + 1]) for path in paths for end in range(len(path)))
+        return [name for name, count in counts.items() if count > 1]
+
+
+def compare_policies(
+    model: nn.Module,
+    inputs: Any,
+    dtype: torch.dtype,
+    device: Device = None,
+    loss: tuple[Callable[[Any, Any], Tensor], Any] | None = None,
+) -> Policies:
+    """Measure a forward pass on the CPU and on `device`. If that is the CPU too, trace what CUDA would do.
+
+    `loss` is (loss_fn, target), if the loss's ops are to be listed as well.
+    """
+    device = pick_device(device)
+    cpu = _trace(CPU, torch.autocast("cpu", dtype), model, inputs, loss)
+    if device == CPU:
+        return Policies(cpu, trace_cuda_policy(model, inputs, dtype, loss), cuda_measured=False)
+    measured = _trace(device, torch.autocast(device.type, dtype), model, inputs, loss)
+    return Policies(cpu, measured, True, device.type.upper())
+
+
+def trace_cuda_policy(model: nn.Module, inputs: Any, dtype: torch.dtype, loss: Any = None) -> list[TracedOp]:
+    """The dtypes that CUDA's autocast would choose. The arithmetic is the CPU's, so no error is given."""
+    return [
+        dataclasses.replace(op, error=None) for op in _trace(CPU, cuda_policy(dtype), model, inputs, loss)
+    ]
+
+
+def _trace(
+    device: torch.device, policy: AbstractContextManager[Any], model: nn.Module, inputs: Any, loss: Any
+) -> list[TracedOp]:
+    loss_fn, target = loss or (None, None)
+    scored, inputs, target = copy_to(device, _Scored(model, loss_fn), (inputs, target))
+    with policy:
+        ops = trace_ops(scored, inputs, target)
+    return [
+        dataclasses.replace(
+            op, module=op.module.partition(".")[2] if op.module.startswith("model") else "loss_fn"
+        )
+        for op in ops
+        if _computes(op)
+    ]
+
+
+class _Scored(nn.Module):
+    def __init__(self, model: nn.Module, loss_fn: Callable[[Any, Any], Tensor] | None) -> None:
+        super().__init__()
+        self.model, self.loss_fn = model, loss_fn
+
+    def forward(self, inputs: Any, target: Any) -> Any:
+        output = call(self.model, inputs)
+        return output if self.loss_fn is None else self.loss_fn(output, target)
+
+
+def _computes(op: TracedOp) -> bool:
+    if not op.inputs or not op.outputs[0].is_floating_point:
+        return False
+    return op.inputs[0] != op.outputs[0] if op.name in _CASTS else not _COMPUTE_NOTHING.fullmatch(op.name)
+
+
+class Row(NamedTuple):
+    """One op, or several that are alike, under each policy. A model may run an op under only one of them."""
+
+    label: str
+    cpu: list[TracedOp]
+    cuda: list[TracedOp]
+
+
+def worst_error(ops: Sequence[TracedOp]) -> float | None:
+    """Infinite if a result is not finite, and None if there was nothing to compare."""
+    return max(
+        (math.inf if math.isnan(op.error) else op.error for op in ops if op.error is not None), default=None
+    )
+
+
+def one_by_one(policies: Policies) -> list[Row]:
+    return _group(policies, _full_name, repeats_apart=True)
+
+
+def few_rows(policies: Policies) -> list[Row]:
+    """A row for each op if they are few. Else ops share a row: those of numbered modules, or all of one name."""
+    rows = one_by_one(policies)
+    for label in (lambda op: re.sub(r"(?<![^.])\d+(?=[.:])", "*", _full_name(op)), lambda op: op.name):
+        if len(rows) > MOST_ROWS:
+            rows = _group(policies, label)
+    return rows
+
+
+def _full_name(op: TracedOp) -> str:
+    return f"{op.module}:  {op.name}" if op.module else op.name
+
+
+def _group(policies: Policies, label: Callable[[TracedOp], str], repeats_apart: bool = False) -> list[Row]:
+    rows: dict[tuple[str, int], Row] = {}
+    for column in ("cpu", "cuda"):
+        seen: Counter[str] = Counter()
+        for op in getattr(policies, column):
+            seen[name := label(op)] += repeats_apart
+            getattr(rows.setdefault((name, seen[name]), Row(name, [], [])), column).append(op)
+    return list(rows.values())

@@ -1,0 +1,128 @@
+"""A training step of a model that the reader brings, and the choice of which modules to recompute in it."""
+
+import contextlib
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointError
+
+from mini_lib.checks import check_callable
+from mini_lib.course.data import Examples
+from mini_lib.course.readers_model import call, copy_to
+from mini_lib.course.recomputation import Workload
+from mini_lib.memory import enable_checkpointing
+from mini_lib.pipeline.randomness import UserStream
+from mini_lib.wrapping import wrap_forward
+
+LossFn = Callable[[Any, Any], Tensor]
+Modules = Mapping[str, nn.Module]  # by dotted name
+
+
+def training_copy(
+    model: nn.Module, batch: Any, loss_fn: LossFn, device: torch.device
+) -> tuple[Workload, Modules]:
+    """A copy in training mode, and those of its submodules that a forward pass calls, unlike a ModuleList.
+
+    In `eval()` nothing would be recomputed, and an untrained BatchNorm would do nothing.
+    """
+    check_callable("loss_fn", loss_fn, "F.cross_entropy")
+    model, inputs, target = copy_to(device, model, batch)
+    for module in model.train().modules():
+        # Hugging Face's models fill a cache of keys and values even in training, and a replay would add to it.
+        if getattr(config := getattr(module, "config", None), "use_cache", False):
+            object.__setattr__(config, "use_cache", False)
+    if isinstance(loss_fn, nn.Module):
+        loss_fn = copy.deepcopy(loss_fn).to(device)
+    work = Workload(model, Examples(inputs, target), loss_fn)
+    with torch.no_grad(), UserStream([device]):
+        return work, _try_forward(work)
+
+
+def _try_forward(work: Workload) -> Modules:
+    """Refuses a `loss_fn` that does not suit the model."""
+    ran = set()
+
+    def note(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        ran.add(module)
+        return forward(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for module in work.model.modules():
+            stack.callback(wrap_forward(module, note).remove)
+        output = call(work.model, work.batch.inputs)
+    mend = "Give a loss_fn that returns one number, such as lambda output, target: output.loss."
+    try:
+        loss = work.loss_fn(output, work.batch.targets)
+    except Exception as error:
+        given = f"{_describe(output)} and {_describe(work.batch.targets)}"
+        raise ValueError(f"loss_fn(output, target) fails on {given}: {error}\n{mend}") from error
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise ValueError(f"loss_fn(output, target) returns {_describe(loss)}. {mend}")
+    return {name: module for name, module in work.model.named_modules() if name and module in ran}
+
+
+def _describe(value: object) -> str:
+    return (
+        f"a tensor of shape {tuple(value.shape)}"
+        if isinstance(value, Tensor)
+        else f"a {type(value).__name__}"
+    )
+
+
+def by_class(modules: Modules) -> dict[str, list[nn.Module]]:
+    classes = defaultdict(list)
+    for module in modules.values():
+        classes[type(module).__name__].append(module)
+    return classes
+
+
+def likely_blocks(modules: Modules) -> list[str]:
+    """The class that is most like a model's blocks: repeated, made of layers, and rich in parameters."""
+
+    def likeness(name: str) -> tuple[bool, bool, int, bool]:
+        members = classes[name]
+        parameters = {parameter for member in members for parameter in member.parameters()}
+        composite = any(member._modules for member in members)
+        return len(members) > 1, composite, sum(map(Tensor.numel, parameters)), name != "Sequential"
+
+    classes = by_class(modules)
+    return [max(classes, key=likeness)] if classes else []
+
+
+def choose(modules: Modules, classes: Collection[str], patterns: str = "") -> Modules:
+    """The modules of these classes, and those whose names match. One that lies inside another is left out.
+
+    >>> modules = {"h.0": nn.Sequential(), "h.0.act": nn.GELU(), "h.1": nn.Sequential(), "h.1.act": nn.GELU()}
+    >>> list(choose(modules, ["GELU"], "h.0"))
+    ['h.0', 'h.1.act']
+    """
+    names = {name for name, module in modules.items() if type(module).__name__ in classes}
+    for pattern in patterns.replace(",", " ").split():
+        if not (matches := {name for name in modules if fnmatchcase(name, pattern)}):
+            some = ", ".join(list(modules)[:8]) or "none, since the model has no submodule"
+            raise ValueError(f"No module that the forward pass calls is named {pattern!r}. Names: {some}.")
+        names |= matches
+    insides = tuple(f"{name}." for name in names)
+    return {
+        name: module for name, module in modules.items() if name in names and not name.startswith(insides)
+    }
+
+
+@contextlib.contextmanager
+def recomputing(work: Workload, modules: Modules, offload: bool = False) -> Iterator[Workload]:
+    """`work`, with a checkpoint on each of these modules for a while."""
+    with contextlib.ExitStack() as stack:
+        for module in modules.values():
+            stack.callback(enable_checkpointing(module, offload).remove)
+        try:
+            yield work
+        except CheckpointError as error:
+            raise ValueError(
+                "A replay did not repeat its forward. One of the chosen modules changes something as it runs, "
+                "such as a cache of keys and values. Switch that off, or choose other modules."
+            ) from error
