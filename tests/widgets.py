@@ -1,10 +1,13 @@
 """Drive a widget as a reader would. nbmake moves no control, and passes a notebook whose callback raises."""
 
 import re
+import tempfile
+from pathlib import Path
 
 import ipywidgets
 
 from mini_lib.viz.controls import Checkboxes
+from mini_lib.viz.style import to_png
 from mini_lib.viz.widget import RunWidget
 
 TYPED = ["", "<b>$\\nonsense{$</b>"]
@@ -33,11 +36,14 @@ def drive(widget, *, refusals=None, values=None, pictures=None):
     Sliders go to both ends, menus and checkboxes to every option, and text boxes get nothing and nonsense.
     `values` replaces that list for the controls it names. A `ValueError` that matches the pattern `refusals`
     is the widget turning down bad settings, and passes. `pictures` stops each run after that many.
+    The first result stays pinned while the first control moves, and is then saved.
     """
     start = widget.settings
     if pictures:
         _stop_after(widget, pictures)
     apply(widget)
+    widget.pin()
+    pinned = widget.result
     for name, field in widget.controls.items():
         for value in (values or {}).get(name, _values_of(field)):
             if value == start[name]:
@@ -49,6 +55,18 @@ def drive(widget, *, refusals=None, values=None, pictures=None):
                 if not (refused and re.search(refusals, str(widget.error))):
                     raise
         apply(widget, **{name: start[name]})
+        if pinned:
+            _save_and_unpin(widget, pinned)
+            pinned = None
+
+
+def _save_and_unpin(widget, pinned):
+    with tempfile.TemporaryDirectory() as folder:
+        widget.save(Path(folder, "driven"))
+    widget.unpin()
+    # matplotlib's own layout may settle a pixel away on each drawing.
+    if pinned.figure.get_layout_engine() is None:
+        assert to_png(pinned.figure, pinned.caption) == pinned.png, "Pinning has changed the pinned figure."
 
 
 def _values_of(field):

@@ -39,7 +39,7 @@ class Pin:
             if self._drawn is None or self._drawn[0] != limits:
                 self._drawn = limits, to_png(self.result.figure, ["PINNED", *self.result.caption])
             faint = _overlay(_panels(old, shared), _panels(new, shared), undo)
-            caption = [*latest.caption, *["Faint lines: the pinned result"] * faint]
+            caption = [*latest.caption, *["Faint: the pinned result"] * faint]
             return to_png(latest.figure, caption), self._drawn[1]
 
 

@@ -75,6 +75,7 @@ class Widget:
         result = self._require_result()
         self._pin = Pin(result)
         self._present(result)
+        self._receipt.value = _message("Pinned. The next result will be drawn on the same scales.")
 
     def unpin(self) -> None:
         if self._pin and self.result:
@@ -255,12 +256,11 @@ class RunWidget(Widget):
 
     def _advance(self, steps: Steps) -> None:
         """Take steps until the run ends, or the reader touches this widget."""
-        kernel, seen = readable_kernel(), set()
+        kernel = readable_kernel()
         loop = None if kernel or os.environ.get(RUN_AT_ONCE) else _running_loop()
         with contextlib.suppress(KeyboardInterrupt):
             while self._steps is steps and next(steps, False):
-                seen |= _model_ids(self.view)  # children may come and go during a run
-                if kernel and message_waits(kernel, seen - {self.run_button.model_id}):
+                if kernel and message_waits(kernel, _model_ids(self.view) - {self.run_button.model_id}):
                     break
                 if loop:
                     # Other kernels hear a click only while idle, so hand control back between steps.
@@ -337,9 +337,7 @@ def _row(children: Iterable[Any], **layout: str) -> Any:
 
 
 def _model_ids(widget: Any) -> set[str]:
-    # A child that has been closed has no id.
-    own = {widget.model_id} if widget.comm else set()
-    return own.union(*map(_model_ids, getattr(widget, "children", ())))
+    return {widget.model_id}.union(*map(_model_ids, getattr(widget, "children", ())))
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+from matplotlib.colors import LogNorm
+
+from mini_lib.viz.controls import option_slider, slider
+from mini_lib.viz.pinning import MOST_FAINT_LINES
+from mini_lib.viz.style import new_figure, to_png
+from mini_lib.viz.widget import RunWidget, Widget
+from tests.widgets import apply
+
+MARGINS = (0.6, 0.6, 0.5, 0.2)
+
+
+def pinned_and_latest(fill, first, second, look):
+    """What `look(figure)` sees as each of the two is drawn beside the other. Afterwards both must be as they were."""
+    seen = {}
+
+    def draw(n):
+        figure = fill(n)
+        figure.canvas.mpl_connect("draw_event", lambda _event: seen.update({n: look(figure)}))
+        return figure
+
+    widget = Widget(draw, n=option_slider("n", [first, second], first))
+    old = widget.figure
+    widget.pin_button.click()
+    new = apply(widget, n=second)
+    pair = seen[first], seen[second]
+    assert (to_png(old), to_png(new)) == (to_png(fill(first)), to_png(fill(second)))
+    return pair
+
+
+def ramp(n, **options):
+    figure, axes = new_figure(size=(3, 2), margins=MARGINS)
+    axes.plot([1, n])
+    axes.set(**{"xlabel": "update", "ylabel": "loss", "ylim": (1 / n, n)} | options)
+    return figure
+
+
+def y_limits(figure):
+    return [tuple(np.round(axes.get_ylim(), 9)) for axes in figure.axes]
+
+
+@pytest.mark.parametrize("scale", ["linear", "log"])
+@pytest.mark.parametrize("order", [(2, 8), (8, 2)])
+def test_both_are_drawn_on_limits_that_hold_both(scale, order):
+    assert pinned_and_latest(lambda n: ramp(n, yscale=scale), *order, y_limits) == ([(1 / 8, 8)],) * 2
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda n: ramp(n, ylabel=f"loss in unit {n}"),
+        lambda n: ramp(n, yscale="log" if n == 2 else "linear"),
+        lambda n: ramp(n, yticks=[1], yticklabels=[f"category {n}"]),
+    ],
+    ids=["label", "scale", "categories"],
+)
+def test_axes_that_mean_different_things_are_left_apart(fill):
+    old, new = pinned_and_latest(fill, 2, 8, lambda figure: (y_limits(figure), len(figure.axes[0].lines)))
+    assert (old, new) == (([(1 / 2, 2)], 1), ([(1 / 8, 8)], 1))
+
+
+def test_a_grid_that_grows_shares_its_scale_with_its_unlabelled_panels():
+    def grid(n):
+        figure, _ = new_figure(1, n + 1, size=(3, 2), margins=MARGINS)
+        for axes in figure.axes:
+            axes.set(ylabel="memory", ylim=(0, 12 / n))
+            axes.label_outer()
+        figure.axes[-1].set(ylabel="other", ylim=(0, n))
+        return figure
+
+    assert pinned_and_latest(grid, 1, 3, y_limits) == ([(0, 12), (0, 3)], [(0, 12)] * 3 + [(0, 3)])
+
+
+def test_images_share_their_colours_but_not_their_rows():
+    def heat(n):
+        figure, axes = new_figure(size=(3, 2), margins=MARGINS)
+        figure.colorbar(axes.imshow(np.full((n, 2), n), norm=LogNorm(1, 10 * n), aspect="auto"))
+        return figure
+
+    assert pinned_and_latest(heat, 2, 4, y_limits) == ([(1.5, -0.5), (1, 40)], [(3.5, -0.5), (1, 40)])
+
+
+def test_ticks_that_were_set_by_hand_are_those_of_the_longer_axis():
+    def ticks(figure):
+        return list(figure.axes[0].get_yticks())
+
+    assert pinned_and_latest(lambda n: ramp(n, yticks=[1, n]), 2, 90, ticks) == ([1, 90], [1, 90])
+
+
+@pytest.mark.parametrize("more", [0, MOST_FAINT_LINES])
+def test_a_few_pinned_curves_show_faintly_among_the_latest(more):
+    def fill(n):
+        figure = ramp(n)
+        figure.axes[0].axhline(n)
+        figure.axes[0].plot(np.ones((2, 1 + more)))  # the same in both
+        return figure
+
+    def faint(figure):
+        return [list(line.get_ydata()) for line in figure.axes[0].lines if line.get_alpha()]
+
+    assert pinned_and_latest(fill, 2, 8, faint) == ([], [] if more else [[1, 2]])
+
+
+def test_a_pinned_run_keeps_its_table_and_is_remembered_as_it_was():
+    def run(n):
+        yield ramp(2)
+        figure = ramp(n)
+        figure.table = [{"top": n}]
+        yield figure
+
+    widget = RunWidget(run, n=slider("n", 3, 2, 9))
+    assert widget.pin_button.disabled
+    with pytest.raises(ValueError, match="Press Run"):
+        widget.pin()
+    apply(widget)
+    alone = bytes(widget.picture.value)
+    widget.pin_button.click()
+    apply(widget, n=9)
+    assert [
+        f"<td>{n}</td>" in pane.table.value for pane, n in zip(widget._panes.children, (9, 3), strict=True)
+    ] == [True] * 2
+    assert widget.pin_button.description == "Unpin"
+    widget.pin_button.click()
+    assert len(widget._panes.children) == 1
+    assert bytes(widget.picture.value) == to_png(ramp(9), ["n: 9"])
+    apply(widget, n=3)
+    assert bytes(widget.picture.value) == alone
