@@ -2,39 +2,53 @@
 
 import contextlib
 import statistics
+import time
 from collections.abc import Generator, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 
 from mini_lib.course.data import batches, fashion_mnist
+from mini_lib.course.device import Device, pick_device, sized
 from mini_lib.course.models import residual_mlp
 from mini_lib.pipeline import Pipeline
 from mini_lib.schedule import Costs, Event, Kind, Timeline, make_schedule, simulate
 
 WORKERS = 2
 LAYERS = 8
-ROWS = 128  # of a micro-batch
+ROWS, ROWS_ON_GPU = 128, 1024  # of a micro-batch
 BATCHES = 2  # of a timeline
 
 
 class Comparison:
-    """Two batches through a residual MLP in two stages, whose layers are `width` wide."""
+    """Two batches through a residual MLP in two stages, whose layers are `width` wide.
 
-    def __init__(self, schedule: str, microbatches: int, width: int, first_layers: int = LAYERS // 2) -> None:
+    Both stages are on one device. A GPU times its own work, by CUDA events.
+    """
+
+    def __init__(
+        self,
+        schedule: str,
+        microbatches: int,
+        width: int,
+        first_layers: int = LAYERS // 2,
+        device: Device = None,
+    ) -> None:
+        self.device = pick_device(device)
         self.schedule = schedule
         self.microbatches = microbatches
         self.width = width
         self.stages = [first_layers, LAYERS - first_layers]
-        self.batches = list(batches(*fashion_mnist()[0], ROWS * microbatches, BATCHES))
+        rows = sized(ROWS, gpu=ROWS_ON_GPU, rehearsal=8, device=self.device) * microbatches
+        self.batches = list(batches(*fashion_mnist()[0], rows, BATCHES))
 
     def baseline(self, repeats: int) -> Generator[Timeline, None, None]:
         """The timelines of the same work in this process, where the stages take turns."""
         pipe = self._pipeline("local")
         for _ in range(repeats):
             with _threads(max(1, torch.get_num_threads() // WORKERS)):  # as many as a worker gets
-                events = pipe.fit(self.batches, progress=False).events
-            yield from_zero(events)
+                timeline = self._time(pipe)
+            yield timeline
 
     def predict(self, baseline: Timeline | None = None) -> Timeline:
         """Two processes, simulated from what the actions took in one. Crossing the cut counts as free."""
@@ -42,12 +56,23 @@ class Comparison:
         schedule = make_schedule(self.schedule, WORKERS, self.microbatches)
         return simulate(schedule, BATCHES, costs_of(baseline.events))
 
-    def measure(self, backend: str, repeats: int) -> Generator[Timeline, None, None]:
-        """The timelines of real processes, which start once and end with the generator."""
+    def measure(
+        self, backend: str, repeats: int, poll: bool = False
+    ) -> Generator[Timeline | None, None, None]:
+        """The timelines of real processes, which start once and end with the generator.
+
+        With `poll` it yields None while they start, so that its caller can give up.
+        """
         with self._pipeline(backend) as pipe:
-            pipe.fit(self.batches, progress=False)  # the first run also makes the buffers
+            while poll and not pipe.start():
+                yield None
+                time.sleep(0.05)
+            self._time(pipe)  # the first run also makes the buffers
             for _ in range(repeats):
-                yield from_zero(pipe.fit(self.batches, progress=False).events)
+                yield self._time(pipe)
+
+    def _time(self, pipe: Pipeline) -> Timeline:
+        return from_zero(pipe.fit(self.batches, cuda_events=True, progress=False).events)
 
     def _pipeline(self, backend: str) -> Pipeline:
         return Pipeline(
@@ -57,6 +82,7 @@ class Comparison:
             lambda parameters: torch.optim.SGD(parameters, lr=0.01),
             schedule=self.schedule,
             microbatches=self.microbatches,
+            devices=self.device,
             backend=backend,
         )
 

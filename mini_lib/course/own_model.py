@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mini_lib.course import gpt2
 from mini_lib.course.data import Batches
+from mini_lib.course.device import sized
 from mini_lib.course.models import char_transformer
 from mini_lib.course.text import Vocabulary, evaluating, generate, next_token_loss, token_batches
 from mini_lib.pipeline import Pipeline
@@ -30,6 +31,9 @@ class Size(NamedTuple):
 
 GPT2_ON_CPU = Size(rows=4, context=16, steps=4, lr=1e-4, sampled=20)
 GPT2_ON_GPU = Size(rows=8, context=64, steps=100, lr=1e-4, sampled=60)
+BUILT_IN_ON_CPU = Size(rows=16, context=32, steps=60, lr=2e-3, sampled=80)
+BUILT_IN_ON_GPU = Size(rows=64, context=32, steps=120, lr=2e-3, sampled=80)
+REHEARSAL = Size(rows=4, context=8, steps=2, lr=2e-3, sampled=2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +53,10 @@ class Job:
                 f"The text is too short: it has {len(self.tokens):,} tokens. "
                 f"Give at least {round((self.size.context + 1) / HELD_OUT):,}."
             )
+
+    @property
+    def device(self) -> torch.device:
+        return self.tokens.device
 
     @property
     def _held_out_tokens(self) -> Tensor:
@@ -90,17 +98,20 @@ def prepare(text: str, name: str = gpt2.NAME, device: torch.device | str = "cpu"
 
     The model and the tokens are both put on `device`, so a batch can go straight into a layer.
     """
-    text, on_cpu = text[:MAX_CHARACTERS], torch.device(device).type == "cpu"
+    text = text[:MAX_CHARACTERS]
     try:
+        if sized(False, rehearsal=True):
+            raise gpt2.Unavailable("A rehearsal loads no pretrained model.")
         pretrained, tokenizer = gpt2.load_gpt2(name)
     except gpt2.Unavailable as why:
         vocabulary = Vocabulary(text)
-        size = Size(rows=16, context=32, steps=60 if on_cpu else 500, lr=2e-3, sampled=80)
-        model = char_transformer(len(vocabulary), blocks=6, context=size.context, tie_weights=True)
+        size = sized(BUILT_IN_ON_CPU, gpu=BUILT_IN_ON_GPU, rehearsal=REHEARSAL, device=device)
+        blocks = sized(6, rehearsal=2)
+        model = char_transformer(len(vocabulary), blocks=blocks, context=size.context, tie_weights=True)
         name, tokens, decode = "the built-in transformer", vocabulary.encode(text), vocabulary.decode
         note = f"{why} The built-in transformer stands in, and starts from random weights."
     else:
-        size = GPT2_ON_CPU if on_cpu else GPT2_ON_GPU
+        size = sized(GPT2_ON_CPU, gpu=GPT2_ON_GPU, device=device)
         model, decode, note = gpt2.as_sequential(pretrained), tokenizer.decode, ""
         tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     return Job(name, model.to(device), tokens.to(device), decode, size, note)

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from mini_lib.course.arguments import require_whole
+from mini_lib.course.device import Device, sized
 from mini_lib.course.models import seeded
 from mini_lib.pipeline import layer_times
+from mini_lib.pipeline.randomness import UserStream
 from mini_lib.tree import map_tensors, tensors_in
 
 
@@ -50,11 +52,16 @@ def conv_net(seed: int = 0) -> nn.Sequential:
         )
 
 
+def microbatch_rows(device: Device = None) -> int:
+    """The images in the micro-batch that is measured. A GPU needs many before its arithmetic shows."""
+    return sized(32, gpu=512, rehearsal=4, device=device)
+
+
 def measure_layers(model: nn.Sequential, sample: Any) -> list[Cost]:
     """Each layer's cost on the micro-batch `sample`. The model is left as it was."""
     costs, value = [], map_tensors(torch.clone, sample)
     times = layer_times(model, sample)
-    with seeded(0), torch.no_grad():
+    with UserStream(weight.device for weight in model.parameters()), torch.no_grad():
         for layer, seconds in zip(copy.deepcopy(model), times, strict=True):
             value = layer(value)
             weight_bytes = sum(weight.nbytes for weight in layer.parameters())

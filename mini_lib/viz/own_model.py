@@ -28,6 +28,8 @@ from mini_lib.viz.style import (
     PALE,
     literal,
     new_figure,
+    pin_labels,
+    ran_on,
 )
 from mini_lib.viz.timeline import LEGEND_NAMES
 from mini_lib.viz.widget import Drawing, RunWidget, Widget
@@ -74,7 +76,7 @@ def plot_profile(profile: Profile) -> Figure:
     time.invert_yaxis()
     time.set_xlabel("measured time (ms)")
     memory.set_xlabel("measured memory (MiB)")
-    return figure
+    return ran_on(figure, profile.device)
 
 
 def plot_plan(plan: Plan, budget: float) -> Figure:
@@ -90,11 +92,18 @@ def plot_plan(plan: Plan, budget: float) -> Figure:
     axes.set_yticks(range(len(own)), [f"layers {', '.join(spans[stage] for stage in each)}" for each in own])
     axes.set(xlim=(0, 1.03 * budget / MIB), ylim=(len(own) - 0.4, -0.6))
     axes.set_xlabel("each device's predicted peak (MiB); the dashed line is the budget")
+    pin_labels(axes, left=1.4)
     title = f"{describe(plan)}: {1000 * plan.seconds:,.0f} ms an update (simulated)"
     figure.text(0.5, 0.93, title, ha="center", fontsize=11)
     figure.legend(
         handles=handles, loc="center", bbox_to_anchor=(0.5, 0.85), ncols=5, frameon=False, columnspacing=1
     )
+    figure.numbers = lambda: [
+        {"device": worker, "stage": stage, "layers": stages[stage]}
+        | {f"{kind} (bytes)": size for kind, size in plan.memory[stage].items()}
+        | {"plan": describe(plan), "simulated update (ms)": 1000 * plan.seconds}
+        for stage, worker in schedule.worker_of.items()
+    ]
     return figure
 
 
@@ -135,7 +144,7 @@ def plot_check(runs: Mapping[str, tuple[Plan, Trace]]) -> Figure:
         ncols=2,
         frameon=False,
     )
-    return figure
+    return ran_on(figure, trace.devices[0]) if trace.devices else figure
 
 
 def plot_losses(
@@ -159,8 +168,15 @@ def plot_losses(
     heading = f"stages {plan.arguments['stages']}, {describe(plan)}" if plan else ""
     axes.set_title(f"{heading}\n{note}", fontsize=11, pad=26)
     axes.set(xlim=(-0.03 * steps, 1.03 * steps), xlabel="updates made", ylabel="loss (nats a token)")
+    pin_labels(axes, left=0.55)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.97), ncols=2, frameon=False)
+    curves = {"training batch": dict(enumerate(losses)), "held-out rows": dict(probes or {})}
+    figure.numbers = lambda: [
+        {"scored on": name, "updates made": updates, "loss (nats a token)": loss}
+        for name, curve in curves.items()
+        for updates, loss in curve.items()
+    ]
     return figure
 
 
@@ -168,7 +184,8 @@ def plan_widget(profile: Profile) -> Widget:
     """From a budget to a plan."""
 
     def draw(workers: int, budget: float, schedules: tuple[str, ...]) -> Figure:
-        return plot_plan(pick_plan(profile, workers, budget, schedules=schedules), budget)
+        plan = pick_plan(profile, workers, budget, schedules=schedules)
+        return ran_on(plot_plan(plan, budget), profile.device)
 
     controls = _plan_controls(profile)
     for workers in range(1, controls["workers"].field.max + 1):  # what each schedule holds is worked out once
@@ -199,9 +216,10 @@ def tuning_widget(job: Job, profile: Profile) -> RunWidget:
             yield partial(plot_losses, trace.losses, steps, plan, note, probes)
 
     steps = job.size.steps
-    lengths = [math.ceil(steps * 2.0**power) for power in range(-2, 5)]
+    lengths = sorted({math.ceil(steps * 2.0**power) for power in range(-2, 5)})
     return RunWidget(
         run,
+        job.device,
         **_plan_controls(profile),
         lr=log_slider("Learning rate", job.size.lr, job.size.lr / 10, job.size.lr * 10),
         steps=option_slider("Updates", lengths, steps if steps < 10 else math.ceil(steps / 2)),

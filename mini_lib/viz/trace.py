@@ -83,6 +83,8 @@ def _finish_by_batch(axes: Axes, title: str, label: str) -> None:
     low, high = axes.dataLim.minposy, axes.dataLim.ymax
     if axes.dataLim.ymin >= 0 and high > 1000 * low:  # as when a run blows up
         axes.set_yscale("log", nonpositive="mask")
+    else:
+        axes.yaxis.set_major_formatter("{x:g}")  # a shared power of ten would lie on the title
 
 
 def _draw_last_batches(axes: Axes, trace: Trace) -> None:

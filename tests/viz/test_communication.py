@@ -1,7 +1,7 @@
 import psutil
 
 from mini_lib.schedule import Costs, make_schedule, simulate
-from mini_lib.viz.communication import plot_comparison, processes_widget
+from mini_lib.viz.communication import plot_comparison, processes_widget, run_comparison
 from tests.widgets import apply, drive
 
 
@@ -24,8 +24,28 @@ def test_every_control_gives_a_baseline_before_any_process_starts():
     assert seen <= before
 
 
-def test_a_run_measures_real_processes_and_leaves_none():
+def test_the_numbers_are_the_boxes():
+    run = simulate(make_schedule("gpipe", 2, 1), costs=Costs(0.5, 1))
+    rows = plot_comparison(run).numbers()
+    assert {row["timeline"] for row in rows} == {"Simulated for two processes, from those costs"}
+    ends = [row["end (ms)"] for row in rows if row["action"] != "step"]
+    assert ends == [500, 1000, 2000, 3000]
+
+
+def test_a_run_can_be_given_up_while_the_workers_start():
     before = set(psutil.Process().children())
-    figure = apply(processes_widget(), schedule="zero-bubble", width=16, first_layers=1)
-    assert ["median of 5 runs" in axes.get_title("left") for axes in figure.axes] == [True, False, True]
+    drawings = run_comparison("shm", "1f1b", 2, 16, 4)
+    while next(drawings) is not None:
+        assert set(psutil.Process().children()) <= before
+    assert len(set(psutil.Process().children()) - before) == 2
+    drawings.close()
     assert set(psutil.Process().children()) <= before
+
+
+def test_a_run_measures_real_processes_and_leaves_none_and_the_next_measures_anew():
+    before, widget = set(psutil.Process().children()), processes_widget()
+    figure = apply(widget, schedule="zero-bubble", width=16, first_layers=1)
+    assert ["median of 5 runs" in axes.get_title("left") for axes in figure.axes] == [True, False, True]
+    assert set(psutil.Process().children()) <= before and figure.device == "CPU"
+    widget.picture.observe(lambda _: widget.stop(), "value")
+    assert apply(widget).numbers()[0]["end (ms)"] != figure.numbers()[0]["end (ms)"]

@@ -35,13 +35,17 @@ def test_the_plan_widget_keeps_within_its_budget_or_says_what_is_too_big(profile
     ends = bar_ends(apply(widget, workers=3))
     assert len(ends) == 3 and max(ends) <= widget.settings["budget"] / MIB
     widget.controls["budget"].value = widget.controls["budget"].options[0][1]
-    assert "Too big is" in widget.status.value
+    assert "No plan fits" in widget.status.value and "Too big is" in widget.status.value
+    assert widget.figure.device == "CPU"
 
 
 def test_a_devices_bar_adds_up_its_interleaved_stages(profile):
     plan = predict_plan(profile, [1, 1, 1, 1], "interleaved", 2)
     first, second, third, fourth = (peak / MIB for peak in plan.peaks)
     assert bar_ends(plot_plan(plan, MIB)) == pytest.approx([first + third, second + fourth])
+    rows = plot_plan(plan, MIB).numbers()
+    assert [row["device"] for row in rows] == [0, 1, 0, 1]
+    assert [sum(size for name, size in row.items() if "bytes" in name) for row in rows] == plan.peaks
 
 
 def test_the_tuning_widget_trains_a_copy_at_the_chosen_rate(job, profile):
@@ -63,7 +67,9 @@ def test_the_tuning_widget_starts_from_the_untrained_models_held_out_loss(job, p
     apply(widget)
     assert shown[0].tolist() == [[0, pytest.approx(expected)]]
     assert list(shown[-1][:, 0]) == [0, 1, 2, 3, 4] and shown[-1][-1, 1] < expected
-    assert job.model.training
+    assert job.model.training and widget.figure.device == "CPU"
+    held_out = [row for row in widget.figure.numbers() if row["scored on"] == "held-out rows"]
+    assert [[row["updates made"], row["loss (nats a token)"]] for row in held_out] == shown[-1].tolist()
 
 
 def test_a_diverged_run_is_marked():

@@ -13,6 +13,14 @@ def test_the_figure_shows_each_stages_totals():
     assert [written(axes) for axes in figure.axes] == [["9.0", "3.0"], ["3", "5"], ["4", "0"]]
     assert figure.axes[0].get_xlim()[1] < 1.5 * 9.0
     assert "at most 1.3 times" in figure.get_supxlabel()
+    legend = figure.axes[0].get_legend()
+    assert [text.get_text() for text in legend.texts] == ["forward", "backward"]
+    bars = [tuple(bar.get_color()[0]) for bar in figure.axes[0].collections]
+    assert [handle.get_facecolor() for handle in legend.legend_handles] == bars
+    assert [list(row.values()) for row in figure.numbers()] == [
+        [0, 0, 1, 3, 6, 3072, 4096],
+        [1, 2, 2, 1, 2, 5120, 0],
+    ]
 
 
 def test_the_widget_follows_its_controls():
