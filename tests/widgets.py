@@ -45,7 +45,7 @@ def drive(widget, *, refusals=None, values=None, pictures=None):
     widget.pin()
     pinned = widget.result
     for name, field in widget.controls.items():
-        for value in (values or {}).get(name, _values_of(field)):
+        for value in values[name] if name in (values or {}) else _values_of(field):
             if value == start[name]:
                 continue
             try:

@@ -5,6 +5,7 @@ thread (https://github.com/googlecolab/colabtools/issues/3373). So a long run st
 The click on Stop then waits in the kernel's queue, and this is how the run learns of it.
 """
 
+import asyncio
 from collections.abc import Collection
 from typing import Any
 
@@ -26,3 +27,14 @@ def message_waits(kernel: Any, model_ids: Collection[str]) -> bool:
     # An entry is (number, handler, arguments), and a message's one argument is its list of raw frames.
     frames = [bytes(frame) for _, _, arguments in waiting for message in arguments for frame in message]
     return any(model_id.encode() in frame for model_id in model_ids for frame in frames)
+
+
+def model_ids_under(widget: Any) -> set[str]:
+    return {widget.model_id}.union(*map(model_ids_under, getattr(widget, "children", ())))
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

@@ -20,7 +20,7 @@ from mini_lib.viz.timeline import action_legend, draw_timeline, event_rows
 from mini_lib.viz.widget import Widget
 
 MOST_TYPED_ROWS, MOST_TYPED_CHARACTERS = 16, 10_000
-MOST_BOXES, ENLARGED_BOXES = 200, 48  # across a panel
+MOST_BOXES, ENLARGED_BOXES = 300, 48  # across a panel
 FIRST_TYPED = "F0 F1 F2 F3 B0 B1 B2 B3\nF0 F1 B0 F2 B1 F3 B2 B3\nF0 B0 F1 B1 F2 B2 F3 B3"
 
 

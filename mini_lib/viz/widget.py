@@ -1,12 +1,10 @@
 """The shell of every widget: controls above a picture, round a pure function from settings to a figure."""
 
-import asyncio
 import contextlib
-import html
 import inspect
 import os
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +14,9 @@ from IPython.display import display
 from matplotlib.figure import Figure
 
 from mini_lib.viz.controls import Control, button, describe
-from mini_lib.viz.inbox import message_waits, readable_kernel
+from mini_lib.viz.inbox import message_waits, model_ids_under, readable_kernel, running_loop
 from mini_lib.viz.isolation import Isolation
+from mini_lib.viz.layout import Pane, message_html, row
 from mini_lib.viz.outputs import Output
 from mini_lib.viz.pinning import Pin
 from mini_lib.viz.result import Result, State
@@ -75,7 +74,7 @@ class Widget:
         result = self._require_result()
         self._pin = Pin(result)
         self._present(result)
-        self._receipt.value = _message("Pinned. The next result will be drawn on the same scales.")
+        self._receipt.value = message_html("Pinned. The next result will be drawn on the same scales.")
 
     def unpin(self) -> None:
         if self._pin and self.result:
@@ -89,7 +88,7 @@ class Widget:
             results["pinned"] = self._pin.result
         pictures = [bytes(pane.picture.value) for pane in self._panes.children]
         paths = save_results(Path(name).expanduser().absolute(), results, pictures)
-        self._receipt.value = _message(f"Saved in {paths[0].parent}: {', '.join(p.name for p in paths)}")
+        self._receipt.value = message_html(f"Saved in {paths[0].parent}: {', '.join(p.name for p in paths)}")
         return paths
 
     def _ipython_display_(self) -> None:
@@ -108,16 +107,16 @@ class Widget:
         self.status, self._receipt = ipywidgets.HTML(), ipywidgets.HTML()
         self.pin_button = button("Pin", lambda: self._press(self.unpin if self._pin else self.pin))
         self.save_button = button("Save", lambda: self._press(self.save))
-        self._latest, self._pinned = _Pane(), _Pane()
+        self._latest, self._pinned = Pane(), Pane()
         self.picture, self.table = self._latest.picture, self._latest.table
-        self._footer = _row([self.status], flex="1 1 300px")
-        self._panes = _row([self._latest], align_items="flex-start")
+        self._footer = row([self.status], flex="1 1 300px")
+        self._panes = row([self._latest], align_items="flex-start")
         self.view = ipywidgets.VBox().add_class("mini-lib-widget")
         self._output = Output(self.view.model_id)
         self.view.children = [
             ipywidgets.HTML(self._output.style, layout={"display": "none"}),
-            _row(control.view for control in self._controls.values()),
-            _row([self._footer, _row([self.pin_button, self.save_button])], align_items="flex-start"),
+            row(control.view for control in self._controls.values()),
+            row([self._footer, row([self.pin_button, self.save_button])], align_items="flex-start"),
             self._receipt,
             self._panes,
         ]
@@ -155,7 +154,7 @@ class Widget:
         self._mark()
 
     def _say(self, message: str, error: Exception | None = None) -> None:
-        self.error, self.status.value = error, _message(message, error)
+        self.error, self.status.value = error, message_html(message, error)
         self._mark()
 
     def _mark(self) -> None:
@@ -177,7 +176,7 @@ class Widget:
         try:
             action()
         except Exception as error:
-            self._receipt.value = _message(_explain(error), error)
+            self._receipt.value = message_html(_explain(error), error)
 
     @contextlib.contextmanager
     def _errors_shown(self) -> Iterator[None]:
@@ -257,10 +256,10 @@ class RunWidget(Widget):
     def _advance(self, steps: Steps) -> None:
         """Take steps until the run ends, or the reader touches this widget."""
         kernel = readable_kernel()
-        loop = None if kernel or os.environ.get(RUN_AT_ONCE) else _running_loop()
+        loop = None if kernel or os.environ.get(RUN_AT_ONCE) else running_loop()
         with contextlib.suppress(KeyboardInterrupt):
             while self._steps is steps and next(steps, False):
-                if kernel and message_waits(kernel, _model_ids(self.view) - {self.run_button.model_id}):
+                if kernel and message_waits(kernel, model_ids_under(self.view) - {self.run_button.model_id}):
                     break
                 if loop:
                     # Other kernels hear a click only while idle, so hand control back between steps.
@@ -306,42 +305,7 @@ class RunWidget(Widget):
             del self._finished[next(iter(self._finished))]
 
 
-class _Pane(ipywidgets.VBox):
-    """A picture above its table. Two stand side by side where there is room."""
-
-    def __init__(self) -> None:
-        self.picture = ipywidgets.Image(format="png", layout={"align_self": "flex-start", "margin": "0"})
-        self.table = ipywidgets.HTML()
-        layout = {"flex": "1 1 700px", "margin": "6px 6px 0 0", "overflow": "auto"}
-        super().__init__([self.picture, self.table], layout=layout)
-        self.add_class("mini-lib-pane")
-
-    def show(self, png: bytes, table: str) -> None:
-        self.table.value, self.picture.value = table, png
-
-
 def _explain(error: Exception) -> str:
     return (
         str(error) if isinstance(error, ValueError) else f"That did not work. {type(error).__name__}: {error}"
     )
-
-
-def _message(text: str, error: Exception | None = None) -> str:
-    return text and f'<div class="mini-lib-{"error" if error else "note"}">{html.escape(text)}</div>'
-
-
-def _row(children: Iterable[Any], **layout: str) -> Any:
-    return ipywidgets.Box(
-        list(children), layout={"flex_flow": "row wrap", "align_items": "flex-end"} | layout
-    )
-
-
-def _model_ids(widget: Any) -> set[str]:
-    return {widget.model_id}.union(*map(_model_ids, getattr(widget, "children", ())))
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
