@@ -56,7 +56,7 @@ class Report:
             return
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         room = machine["bytes"] // GPU_BYTES_FOR_A_JOB if machine["gpus"] else cores
-        at_once = self.arguments.jobs or max(1, min(room, max(2, cores // 2)))
+        at_once = self.arguments.jobs or max(1, min(room, max(2, cores * 3 // 4)))
         shared, timed = self._plan(machine["gpus"])
         self.notes += [
             f"The machine has {cores} cores, {machine['versions']}.",
@@ -73,6 +73,8 @@ class Report:
             (job, share), now = timed.pop(0), time.monotonic()
             until = now + (self.began + seconds - now) * share / (share + sum(later for _, later in timed))
             run_jobs([job], until, self._tick, env=self.environment)
+        late = [job for job in shared if job.status == "not run"]  # they get what the benchmarks have left
+        run_jobs(late, self.began + seconds, self._tick, at_once=at_once, env=env)
 
     def write(self, state: str) -> None:
         self.written = time.monotonic()
@@ -93,7 +95,7 @@ class Report:
         machine = json.loads(next(line for line in job.output.splitlines() if line.startswith('{"device"')))
         if self.arguments.rehearsal:
             self.notes.append(
-                f"**A rehearsal at tiny sizes on the {machine['device']}. It is no GPU result.**"
+                f"**A rehearsal with tiny chapters on the {machine['device']}. It is no GPU result.**"
             )
         elif machine["gpus"]:
             self.notes.append(f"**Run on the {machine['device']}**, with {machine['bytes'] / 2**30:.0f} GiB.")
@@ -108,16 +110,16 @@ class Report:
         return machine
 
     def _plan(self, gpus: int) -> tuple[list[Job], list[tuple[Job, float]]]:
-        """The jobs that may share the GPU, the longest first, and those that may not, with their shares."""
+        """The jobs that may share the GPU, the tests first, and those that may not, with their shares."""
         shared = []
+        for path in sorted(ROOT.glob("tests/gpu/test_*.py")):
+            name = f"tests {path.stem.removeprefix('test_')}"
+            shared += self._add(name, "pytest", "-m", "gpu", "-v", "-p", "no:cacheprovider", path)
         for path in sorted(NOTEBOOKS.glob("*.ipynb")):
             shared += self._add(
                 f"chapter {path.stem}", "scripts.run_chapter", path, "--pictures", self.scratch
             )
         shared += self._add("benchmark planner", "benchmarks", "planner")
-        for path in sorted(ROOT.glob("tests/gpu/test_*.py")):
-            name = f"tests {path.stem.removeprefix('test_')}"
-            shared += self._add(name, "pytest", "-m", "gpu", "-v", "-p", "no:cacheprovider", path)
         timed = []
         for part, share in TIMED.items():
             if part == "processes" and gpus < 2:
@@ -143,7 +145,7 @@ def main() -> int:
     add("--seconds", type=float, default=SECONDS, help=f"the deadline (default: {SECONDS})")
     add("--jobs", type=int, help="how many may share the GPU (default: by its memory, and the cores)")
     add("--only", nargs="+", metavar="NAME", help='starts of jobs\' names, such as "chapter 04" or tests')
-    add("--rehearsal", action="store_true", help="run at tiny sizes, with or without a GPU")
+    add("--rehearsal", action="store_true", help="run tiny chapters, with or without a GPU")
     arguments = parser.parse_args()
     if not arguments.seconds >= 20 or (arguments.jobs is not None and arguments.jobs < 1):
         parser.error("--seconds must be at least 20, and --jobs at least 1")

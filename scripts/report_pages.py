@@ -33,7 +33,7 @@ def _summary(notes: Sequence[str], jobs: Sequence[Job]) -> Iterator[str]:
         table = [line for line in lines if line.startswith("|")] if job.name.startswith("benchmark") else []
         trouble = [line for line in lines if line.startswith(("FAILED", "ERROR"))]
         if job.status in ("failed", "out of time") and not trouble:
-            trouble = [line for line in lines if line and line not in table][-12:]
+            trouble = [line for line in lines if line.strip(" ^~") and line not in table][-9:]
         if table or trouble:
             yield f"\n## {job.name}\n"
             yield from [*table, ""] if table else []

@@ -71,13 +71,11 @@ def _run_cell(name: str, source: str, namespace: dict[str, Any]) -> Any:
     """Returns the value of the last line, if that is an expression."""
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # for tracebacks
     tree = ast.parse(source, name)
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    last: ast.expr = ast.Constant(None, lineno=1, col_offset=0)
+    if tree.body and isinstance(ending := tree.body[-1], ast.Expr):
+        tree.body, last = tree.body[:-1], ending.value
     exec(compile(tree, name, "exec"), namespace)
-    return (
-        eval(compile(ast.Expression(last.value), name, "eval"), namespace)
-        if isinstance(last, ast.Expr)
-        else None
-    )
+    return eval(compile(ast.Expression(last), name, "eval"), namespace)
 
 
 def _show(value: Any) -> bytes | None:

@@ -53,9 +53,8 @@ def install(shared=None):
         with Path(shared).open("r+b") as file:
             _used = mmap.mmap(file.fileno(), 1)
     _setup_privateuseone_for_python_backend(NAME, _device_module())
-    _libraries.extend(
-        [kernels := torch.library.Library("aten", "IMPL"), rest := torch.library.Library("_", "IMPL")]
-    )
+    kernels, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _libraries.extend([kernels, rest])
     for full_name in torch._C._dispatch_get_all_op_names():
         if full_name.startswith("aten::") and (kernel := _kernel_for(full_name.removeprefix("aten::"))):
             kernels.impl(full_name, kernel, "PrivateUse1")
@@ -108,9 +107,8 @@ def _run_aloud(*args, **kwargs):
     try:
         return _run(*args, **kwargs)
     except Exception as error:
-        if (
-            torch._C._current_graph_task_id() >= 0
-        ):  # on a Python device, an error in a backward aborts the process
+        # On a device that is written in Python, an error in a backward pass aborts the process.
+        if torch._C._current_graph_task_id() >= 0:
             print(f"FAILED in a backward pass: {error}", flush=True)
         raise
 
@@ -122,7 +120,7 @@ def _run(name, family, /, *args, **kwargs):
     def to_host(value):
         if isinstance(value, (list, tuple)):
             return [to_host(each) for each in value]
-        if not isinstance(value, Tensor) or value.is_cpu:
+        if not isinstance(value, Tensor) or value.is_cpu or value.is_meta:
             return value
         host = torch.empty(0, dtype=value.dtype).set_(_host_of(value.untyped_storage()), *_geometry(value))
         given[id(host)] = value, host
@@ -140,14 +138,16 @@ def _run(name, family, /, *args, **kwargs):
 
     _check(family, args, kwargs)
     _used[0] |= not family.startswith(("empty", "fill", "zero", "clone", *COPIES))
-    wanted = kwargs.get("device")
-    options = {key: CPU if key == "device" else to_host(value) for key, value in kwargs.items()}
+    options = {key: to_host(value) for key, value in kwargs.items()}
+    leaves = options.get("device") is not None and options["device"].type != NAME
+    if "device" in options and not leaves:
+        options["device"] = CPU
     random = torch.Tag.nondeterministic_seeded in op.tags
     with _own_random_numbers() if random else contextlib.nullcontext():
         result = op(*map(to_host, args), **options)
     if family == "copy_":
         return args[0]
-    return result if wanted is not None and wanted.type != NAME else to_device(result)
+    return result if leaves else to_device(result)
 
 
 def _check(family, args, kwargs):
@@ -214,11 +214,10 @@ def _on_device(host):
 
 
 def _host_of(storage):
+    """The CPU's view of a storage. Those that `torch.load` makes for a moment have only an address."""
     if hasattr(storage, "host"):
         return storage.host
-    return torch._C._construct_storage_from_data_pointer(
-        storage.data_ptr(), CPU, storage.nbytes()
-    )  # torch.load's
+    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
 
 
 def _teach_storages():

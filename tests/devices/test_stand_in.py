@@ -40,7 +40,7 @@ PASSES = {
     "views share memory, and moves do not": """
         moved = here.to(device)
         moved[1:].mul_(2)
-        assert moved.tolist() == [1, 2, 2] and here.tolist() == [1, 1, 1]
+        assert moved.tolist() == [1, 2, 2] and here.tolist() == [1, 1, 1] and moved.to("meta").is_meta
     """,
     "training equals the CPU's, and keeps ties": """
         model = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3), nn.Linear(3, 3))
