@@ -67,11 +67,9 @@ def _try_forward(work: Workload) -> Modules:
 
 
 def _describe(value: object) -> str:
-    return (
-        f"a tensor of shape {tuple(value.shape)}"
-        if isinstance(value, Tensor)
-        else f"a {type(value).__name__}"
-    )
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
 
 
 def by_class(modules: Modules) -> dict[str, list[nn.Module]]:

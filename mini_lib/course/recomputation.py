@@ -208,7 +208,7 @@ def staged_workload(
     """A pipeline of four stages, and a batch with two rows for each micro-batch."""
     work = workload(rows=2 * microbatches, blocks=sum(STAGES) - 2, device=device)
     pipe = Pipeline(
-        work.model,
+        nn.Sequential(*work.model.children()),
         STAGES,
         work.loss_fn,
         optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.01, momentum=0.9),

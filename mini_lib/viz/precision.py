@@ -207,8 +207,8 @@ def scaling_figure(study: GradientStudy, scale_power: int, batch_tokens: int) ->
     lost, infinite = _share(sizes <= FLOAT16_LOW), _share(sizes >= FLOAT16_HIGH)
     left.set_title(f"In float16, {lost} become zero and {infinite} infinite", fontsize=10)
 
-    for height, (name, errors) in zip((-0.8, -1.1), study.errors.items(), strict=True):
-        right.text(SCALE_POWERS[-1], height, name, color=dtype_colour(name), ha="right", weight="bold")
+    for height, (name, errors) in zip((-0.8, -1.2), study.errors.items(), strict=True):
+        right.text(28, height, name, color=dtype_colour(name), weight="bold", backgroundcolor="white")
         curve = np.array([errors[study.power(each, batch_tokens)] for each in SCALE_POWERS])
         right.plot(SCALE_POWERS, np.log10(curve), ".-", color=dtype_colour(name), label=name)
         overflows = np.array(SCALE_POWERS)[~np.isfinite(curve)]

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from mini_lib.course import gpt2, own_model
+from mini_lib.course.device import device_name
 from mini_lib.course.own_model import prepare
 from mini_lib.course.text import next_token_loss, python_help_text
 from tests.chapters import ROOT, cells_of
@@ -73,7 +74,7 @@ def test_chapter_10_runs_to_its_end_and_its_widget_trains(either_model, monkeypa
     monkeypatch.setattr(own_model, "prepare", short_job)
     chapter = run_chapter("10_your_own_model")
     printed = capsys.readouterr().out
-    assert f"on {DEVICE}" in printed and printed.count("equal: True") == 2
+    assert f"on the {device_name(DEVICE)}" in printed and printed.count("equal: True") == 2
     before, *after = (float(part.split()[0]) for part in printed.split("held-out loss ")[1:])
     assert len(after) == 2 and max(after) < before
     for plan, trace in [(chapter.plan, chapter.trace), (chapter.stale_plan, chapter.stale_trace)]:
