@@ -26,6 +26,9 @@ EPSILON = 1e-8
 TINY_RATE = 1e-18  # the square of a smaller one is out of float32's range
 STATE_VERSION = 1
 
+# A parameter group, those of its parameters that have a gradient, and 1 / G for each.
+Trust = tuple[dict[str, Any], list[Any], list[Any]]
+
 
 @dataclass
 class StepHistory:
@@ -89,18 +92,23 @@ class GapAware(Remedy):
         self.histories: dict[int, StepHistory] = {}  # by the position of the parameter group
 
     def _penalize(self, arrival: Arrival) -> None:
-        for index, history in self.histories.items():
-            group = self.param_groups[index]
-            arrived = [place for place, p in enumerate(group["params"]) if p.grad is not None]
-            if not arrived:
-                continue
-            parameters = [group["params"][place] for place in arrived]
-            trust = history.trust(arrived, self._gaps(parameters, group, arrival))
+        for group, parameters, trust in self._trust(arrival):
             if self.penalize == "gradient":
                 torch._foreach_mul_([parameter.grad for parameter in parameters], trust)
             if self.penalize == "update" or group.get("weight_decay"):
                 for parameter, kept in zip(parameters, trust, strict=True):
                     self._forfeit(parameter, (1 - kept).mul_(arrival.share))
+
+    def _trust(self, arrival: Arrival) -> list[Trust]:
+        found = []
+        for index, history in self.histories.items():
+            group = self.param_groups[index]
+            if arrived := [place for place, p in enumerate(group["params"]) if p.grad is not None]:
+                parameters = [group["params"][place] for place in arrived]
+                found.append(
+                    (group, parameters, history.trust(arrived, self._gaps(parameters, group, arrival)))
+                )
+        return found
 
     def _gaps(self, parameters: list[Tensor], group: dict[str, Any], arrival: Arrival) -> list[Tensor]:
         if self.needs_forward_weights and arrival.forward_weights:

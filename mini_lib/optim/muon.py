@@ -36,6 +36,8 @@ class Muon(torch.optim.Optimizer):
     dtype rather than bfloat16, which many CPUs only emulate.
     """
 
+    _stacked = 0  # leading dimensions that count separate models
+
     def __init__(self, params: ParamsT, lr: float = 0.01, momentum: float = 0.95) -> None:
         if not lr >= 0:
             raise ValueError(f"lr must be 0 or more, not {lr}")
@@ -50,20 +52,21 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             for param in group["params"]:
                 if param.grad is not None:
-                    direction = _direction(param.grad, self.state[param], group["momentum"])
+                    direction = _direction(param.grad, self.state[param], group["momentum"], self._stacked)
                     param.sub_(direction, alpha=group["lr"])
         return loss
 
 
-def _direction(grad: Tensor, state: dict[str, Any], momentum: float) -> Tensor:
+def _direction(grad: Tensor, state: dict[str, Any], momentum: float, stacked: int) -> Tensor:
+    is_vector = grad.ndim - stacked < 2
     if not state:
         state.update(step=0, exp_avg=torch.zeros_like(grad))
-        if grad.ndim < 2:
+        if is_vector:
             state["exp_avg_sq"] = torch.zeros_like(grad)
     state["step"] += 1
     mean = state["exp_avg"].lerp_(grad, 1 - momentum)
-    if grad.ndim < 2:
+    if is_vector:
         square = state["exp_avg_sq"].lerp_(grad.square(), 0.001) / (1 - 0.999 ** state["step"])
         return mean / (1 - momentum ** state["step"]) / (square.sqrt() + 1e-8)
-    matrix = grad.lerp(mean, momentum).flatten(1)  # A convolution's kernel counts as one matrix.
-    return 0.2 * math.sqrt(max(matrix.shape)) * orthogonalize(matrix).reshape(grad.shape)
+    matrix = grad.lerp(mean, momentum).flatten(stacked + 1)  # A convolution's kernel counts as one matrix.
+    return 0.2 * math.sqrt(max(matrix.shape[stacked:])) * orthogonalize(matrix).reshape(grad.shape)

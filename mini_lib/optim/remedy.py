@@ -1,7 +1,8 @@
 """What the optimizers that correct for staleness have in common."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +20,20 @@ class Arrival(NamedTuple):
 
 
 class Remedy(Optimizer):
-    """Wraps an optimizer, and shares its parameter groups and state so that schedulers reach both."""
+    """Wraps an optimizer to deal with stale gradients. To write one, subclass this and define `correct`.
 
-    needs_forward_weights = False
+    It shares the optimizer's parameter groups and state, so that schedulers reach both.
+
+    >>> class Halve(Remedy):
+    ...     def correct(self, gradient, weight, forward_weight, delay):
+    ...         return gradient / 2**delay
+    >>> weight = torch.nn.Parameter(torch.zeros(1))
+    >>> optimizer = Halve(torch.optim.SGD([weight], lr=0.1))
+    >>> with optimizer.stale([weight.detach().clone()], delay=2):
+    ...     weight.sum().backward()
+    >>> weight.grad
+    tensor([0.2500])
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer) or isinstance(optimizer, Remedy):
@@ -39,6 +51,27 @@ class Remedy(Optimizer):
     param_groups = property(lambda self: self.inner.param_groups)
     state = property(lambda self: self.inner.state)
     defaults = property(lambda self: self.inner.defaults)
+
+    @cached_property
+    def needs_forward_weights(self) -> bool:
+        """Whether a pipeline must keep a copy of each forward's weights. A subclass may set it."""
+        return self._corrects
+
+    @property
+    def _corrects(self) -> bool:
+        return type(self).correct is not Remedy.correct
+
+    def correct(self, gradient: Tensor, weight: Tensor, forward_weight: Any, delay: int) -> Tensor:
+        """What to use in place of one parameter's `gradient`, which was taken `delay` updates ago.
+
+        Since then the parameter has moved from `forward_weight` to `weight`. Change neither. The gradient is
+        that of one micro-batch's mean loss, with no loss scale on it.
+        """
+        return gradient
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self.forfeit.clear()
+        return self.inner.step(closure) if closure else self.inner.step()  # a short optimizer may take none
 
     @contextmanager
     def stale(
@@ -67,6 +100,8 @@ class Remedy(Optimizer):
             yield
             with torch.no_grad():
                 self._penalize(arrival)
+                if self._corrects and share:
+                    self._correct_each(parameters, arrival)
         finally:
             for parameter, gradient in zip(parameters, earlier, strict=True):
                 add_gradient(parameter, gradient)
@@ -85,7 +120,27 @@ class Remedy(Optimizer):
         return weights
 
     def _penalize(self, arrival: Arrival) -> None:
-        raise NotImplementedError
+        """The hook of the built-in remedies, which handle all of a stage's gradients at once."""
+        if not self._corrects:
+            name = type(self).__name__
+            raise NotImplementedError(
+                f"{name} must define correct(self, gradient, weight, forward_weight, delay)."
+            )
+
+    def _correct_each(self, parameters: list[Tensor], arrival: Arrival) -> None:
+        scale, forward_weights = arrival.share * arrival.loss_scale, arrival.forward_weights or {}
+        for weight in parameters:
+            if weight.grad is None:
+                continue
+            corrected = self.correct(weight.grad / scale, weight, forward_weights.get(weight), arrival.delay)
+            if not isinstance(corrected, Tensor) or corrected.shape != weight.shape:
+                raise TypeError(
+                    f"{type(self).__name__}.correct must return a tensor of the gradient's shape."
+                )
+            # A remedy that clips or masks must not hide an overflow from the loss scaling.
+            weight.grad = (
+                corrected * scale if arrival.loss_scale == 1 else corrected * scale + 0 * weight.grad
+            )
 
     def _forfeit(self, parameter: Tensor, part: Tensor | float) -> None:
         self.forfeit[parameter] = self.forfeit[parameter] + part if parameter in self.forfeit else part

@@ -18,12 +18,11 @@ class StalenessAware(Remedy):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         forfeit = max(self.forfeit.values(), default=0)  # the same for every parameter
-        self.forfeit.clear()
         rates = [group["lr"] for group in self.param_groups]
         for group in self.param_groups:
             group["lr"] = group["lr"] * (1 - forfeit)
         try:
-            return self.inner.step(closure)
+            return super().step(closure)
         finally:
             for group, rate in zip(self.param_groups, rates, strict=True):
                 group["lr"] = rate
