@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from statistics import fmean
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.harness import Row, ratios
 from mini_lib.course.experiment import Progress, train
@@ -93,14 +92,13 @@ def rows_of(study: Study, device: torch.device) -> Iterator[Row]:
 def tune(study: Study, synchronous: bool, device: torch.device) -> list[dict[Settings, float]]:
     """Held-out accuracies, the best first: of all candidates on one seed, then of the finalists on more."""
     task = study.task(tuning=True, device=device)
-    with sdpa_kernel(SDPBackend.MATH):  # vmap cannot batch the CPU's fused attention
-        first_round = ranking(sweep(study.candidates(synchronous), task))
-        finalists = list(first_round)[: study.finalists]
-        return [first_round, ranking(sweep(over_seeds(finalists, study.further_seeds), task))]
+    first_round = ranking(sweep(study.candidates(synchronous), task))
+    finalists = list(first_round)[: study.finalists]
+    return [first_round, ranking(sweep(over_seeds(finalists, study.further_seeds), task))]
 
 
 def best_of_each_kind(ranked: dict[Settings, float]) -> list[Settings]:
-    best: dict[tuple[str, str], Settings] = {}
+    best: dict[object, Settings] = {}
     for settings in ranked:
         best.setdefault((settings.optimizer, settings.method), settings)
     return list(best.values())

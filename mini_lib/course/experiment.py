@@ -1,8 +1,9 @@
 """From `Settings` to a real `Pipeline`, and a run of it that can be watched and stopped."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from mini_lib.course.data import accuracy
-from mini_lib.course.settings import METHODS, Settings, rate_factor
+from mini_lib.course.device import pick_device
+from mini_lib.course.names import describe_options
+from mini_lib.course.settings import Settings, rate_factor
 from mini_lib.course.tasks import Task, fashion_task
 from mini_lib.optim import GapAware, StalenessAware, SutskeverSGD
 from mini_lib.optim.muon import Muon
@@ -28,10 +31,15 @@ class Progress:
     steps: tuple[int, ...] = ()
     accuracies: tuple[float, ...] = ()  # from 0 to 1
     gaps: tuple[float, ...] = ()  # on stage 0, the stalest: root mean square of (now - at forward)
+    variant: str = ""  # in words, the options that overruled `settings`
 
     @property
     def diverged(self) -> bool:
         return not all(map(math.isfinite, self.losses))
+
+    @property
+    def finished(self) -> bool:
+        return len(self.losses) >= self.settings.steps or self.diverged
 
     @property
     def accuracy(self) -> float:
@@ -41,13 +49,23 @@ class Progress:
     def extended(self, losses: Iterable[float], accuracy: float, gap: float) -> "Progress":
         """This run after some more updates, which had these `losses`."""
         so_far = (*self.losses, *losses)
-        return Progress(
-            self.settings, so_far, (*self.steps, len(so_far)), (*self.accuracies, accuracy), (*self.gaps, gap)
-        )
+        steps, accuracies = (*self.steps, len(so_far)), (*self.accuracies, accuracy)
+        return Progress(self.settings, so_far, steps, accuracies, (*self.gaps, gap), self.variant)
 
 
 def make_optimizer(settings: Settings, params: Iterable[Tensor], **options: Any) -> Optimizer:
     """The optimizer that `settings` names, inside its remedy. `options` go to the inner optimizer."""
+    optimizer = _inner_optimizer(settings, params, options)
+    if callable(settings.method):
+        return settings.method(optimizer)
+    if settings.does.penalize:
+        return GapAware(optimizer, settings.does.penalize)
+    return StalenessAware(optimizer) if settings.does.divide_rate else optimizer
+
+
+def _inner_optimizer(settings: Settings, params: Iterable[Tensor], options: dict[str, Any]) -> Optimizer:
+    if callable(settings.optimizer):
+        return settings.optimizer(params, options.pop("lr", settings.rate), **options)
     by_momentum = {"sgd": torch.optim.SGD, "sutskever": SutskeverSGD, "muon": Muon}
     by_betas = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "nadam": torch.optim.NAdam}
     own: dict[str, Any]
@@ -55,11 +73,7 @@ def make_optimizer(settings: Settings, params: Iterable[Tensor], **options: Any)
         kind, own = by_momentum[settings.optimizer], {"momentum": settings.momentum}
     else:
         kind, own = by_betas[settings.optimizer], {"betas": (float(settings.momentum), 0.999)}
-    optimizer = kind(params, **{"lr": settings.rate, **own, **options})
-    method = METHODS[settings.method]
-    if method.penalize:
-        return GapAware(optimizer, method.penalize)
-    return StalenessAware(optimizer) if method.divide_rate else optimizer
+    return kind(params, **{"lr": settings.rate, **own, **options})
 
 
 def make_scheduler(settings: Settings, optimizer: Optimizer) -> LambdaLR:
@@ -75,18 +89,42 @@ def make_pipeline(
     **pipeline_options: Any,
 ) -> Pipeline:
     """A `Pipeline` that trains `model` as `settings` says. `pipeline_options` add to that, or overrule it."""
-    method = METHODS[settings.method]
     arguments: dict[str, Any] = {
         "stages": settings.layers_per_stage(len(model)),
         "loss_fn": loss_fn,
         "optimizer": lambda params: make_optimizer(settings, params, **(optimizer_options or {})),
         "lr_scheduler": lambda optimizer: make_scheduler(settings, optimizer),
-        "schedule": "1f1b" if method.flush else "async",
+        "schedule": "1f1b" if settings.does.flush else "async",
         "microbatches": settings.microbatches,
-        "predict": method.predict,
+        "predict": settings.does.predict,
         "seed": settings.seed,
     }
     return Pipeline(model, **(arguments | pipeline_options))
+
+
+class PipelineRun:
+    """One run through a real `Pipeline`, which can pause after each `every` updates."""
+
+    def __init__(self, settings: Settings, task: Task, every: int = 1, **options: Any) -> None:
+        self.task, self.progress = task, [Progress(settings, variant=describe_options(options))]
+        self.pipe = make_pipeline(settings, task.model(settings.seed), task.loss_fn, **options)
+        self.traces = self.pipe.iter_fit(task.batches(settings.steps, settings.seed), every=every)
+
+    def train_until(self, step: int) -> Iterator[None]:
+        """Train until `step` updates are done, or all of them, and score the model. Yields at each pause."""
+        (run,), trace = self.progress, None
+        ended = run.diverged
+        while not ended and self.pipe.updates < step and (longer := next(self.traces, None)):
+            trace = longer
+            yield
+        if trace:
+            score = self.pipe.evaluate([self.task.scored], accuracy)
+            self.progress = [run.extended(trace.losses[len(run.losses) :], score, _last_gap(trace))]
+
+    def abandon(self) -> None:
+        """Closing a fit finishes the batches in its pipe. Nobody will read those, so their errors do not matter."""
+        with contextlib.suppress(Exception):
+            self.traces.close()
 
 
 def watch(
@@ -97,15 +135,10 @@ def watch(
     Closing the generator stops the run, and a run that diverges ends early. The task is Fashion-MNIST
     unless another is given, and `options` go to `make_pipeline`.
     """
-    task = task or fashion_task()
-    progress = Progress(settings)
-    with make_pipeline(settings, task.model(settings.seed), task.loss_fn, **options) as pipe:
-        for trace in pipe.iter_fit(task.batches(settings.steps, settings.seed), every=every):
-            losses = trace.losses[len(progress.losses) :]
-            progress = progress.extended(losses, pipe.evaluate([task.scored], accuracy), _last_gap(trace))
-            yield progress
-            if progress.diverged:
-                return
+    run = PipelineRun(settings, task or fashion_task(device=pick_device()), every, **options)
+    with run.pipe, contextlib.closing(run.traces):
+        while list(run.train_until(run.pipe.updates + every)):
+            yield from run.progress
 
 
 def train(settings: Settings, task: Task | None = None, every: int = 25, **options: Any) -> Progress:

@@ -1,11 +1,12 @@
 """The settings that tuning picked for 8 stages, and the clock by which their runs are compared."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 
 from mini_lib.course.experiment import Progress
-from mini_lib.course.settings import METHODS, Settings
+from mini_lib.course.settings import Settings
 from mini_lib.schedule import Costs, make_schedule, simulate
 
 # The winners on held-out rows of Fashion-MNIST. `benchmarks/accuracy.py` repeats the search.
@@ -15,7 +16,7 @@ BEST_ASYNCHRONOUS = Settings("muon", "prediction", rate=0.005, momentum=0.9)
 
 def with_microbatches(run: Progress, microbatches: int) -> Progress:
     """A synchronous run as if its batches had been cut, which changes its time and not its result."""
-    if not METHODS[run.settings.method].flush:
+    if not run.settings.does.flush:
         raise ValueError(
             "run must be synchronous. Micro-batches change any other's delays, so train it again."
         )
@@ -34,11 +35,16 @@ def pipeline_times(settings: Settings, steps: Iterable[int], flushing: str = "ze
     >>> pipeline_times(Settings(method="synchronous", stages=8, microbatches=8), [100], "1f1b")
     [187.5]
     """
-    name = flushing if METHODS[settings.method].flush else "async"
-    schedule = make_schedule(name, settings.stages, settings.microbatches)
-    first, second = (simulate(schedule, batches, Costs(1, 2)).duration for batches in (1, 2))
+    name = flushing if settings.does.flush else "async"
+    first, second = _first_batches(name, settings.stages, settings.microbatches)
     # Each further batch adds as much as the second did.
     return [(first + (step - 1) * (second - first)) / (3 * settings.microbatches) for step in steps]
+
+
+@functools.cache  # a growing figure asks at every drawing
+def _first_batches(name: str, stages: int, microbatches: int) -> list[float]:
+    schedule = make_schedule(name, stages, microbatches)
+    return [simulate(schedule, batches, Costs(1, 2)).duration for batches in (1, 2)]
 
 
 def time_to_reach(run: Progress, accuracy: float, flushing: str = "zero-bubble") -> float:

@@ -2,12 +2,20 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from numbers import Real
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from torch.optim import Optimizer
 
 from mini_lib.course.arguments import require_whole
+from mini_lib.course.device import sized
 
 OPTIMIZERS = ("sgd", "sutskever", "adam", "adamw", "nadam", "muon")
+STEPS = sized(400, rehearsal=10)
+
+OwnOptimizer = Callable[[Any, float], Optimizer]  # parameters, rate
+OwnRemedy = Callable[[Optimizer], Optimizer]
 
 
 class Method(NamedTuple):
@@ -34,30 +42,46 @@ METHODS = {
 class Settings:
     """`momentum` is beta1 for the Adam family. `rate` is the peak of the schedule in `rate_factor`.
 
+    `optimizer` may be your own function (params, lr) -> optimizer, which then chooses its own momentum.
+    `method` may be your own `Remedy` class, or a function that wraps an optimizer in one.
+
     >>> Settings(method="stale", stages=3).layers_per_stage(8)
     [2, 3, 3]
     """
 
-    optimizer: str = "sgd"
-    method: str = "gap-aware"
+    optimizer: str | OwnOptimizer = "sgd"
+    method: str | OwnRemedy = "gap-aware"
     stages: int = 8
     rate: float = 0.03
     momentum: float = 0.9
-    steps: int = 400
+    steps: int = STEPS
     seed: int = 0
     microbatches: int = 1
 
     def __post_init__(self) -> None:
-        if self.optimizer not in OPTIMIZERS:
-            raise ValueError(f"optimizer must be one of {', '.join(OPTIMIZERS)}, not {self.optimizer!r}.")
-        if self.method not in tuple(METHODS):
-            raise ValueError(f"method must be one of {', '.join(METHODS)}, not {self.method!r}.")
+        for name, value, names in [
+            ("optimizer", self.optimizer, OPTIMIZERS),
+            ("method", self.method, METHODS),
+        ]:
+            if not callable(value) and value not in tuple(names):
+                raise ValueError(
+                    f"{name} must be one of {', '.join(names)}, or a function, not {value!r:.60}."
+                )
         require_whole(1, stages=self.stages, steps=self.steps, microbatches=self.microbatches)
         require_whole(0, seed=self.seed)
         if not (isinstance(self.rate, Real) and 0 < self.rate < math.inf):
             raise ValueError(f"rate must be a number above 0, not {self.rate!r}.")
         if not (isinstance(self.momentum, Real) and 0 <= self.momentum < 1):
             raise ValueError(f"momentum must be at least 0 and below 1, not {self.momentum!r}.")
+
+    @property
+    def does(self) -> Method:
+        """What the method does. The reader's own remedy runs in a pipeline that does nothing else about delay."""
+        return METHODS[self.method] if isinstance(self.method, str) else Method()
+
+    @property
+    def built_in(self) -> bool:
+        return isinstance(self.optimizer, str) and isinstance(self.method, str)
 
     def layers_per_stage(self, layers: int) -> list[int]:
         """Near-equal numbers of layers, with the fewest on the first stage."""

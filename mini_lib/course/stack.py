@@ -1,118 +1,98 @@
-"""The optimizers and remedies once more, for one parameter of many runs, each with its own rate and delay."""
+"""One stage of many runs at once: their weights are stacked, and one real optimizer steps them all.
 
-import math
-from collections.abc import Iterable, Sequence
+The built-in optimizers and remedies treat each element alone (Muon, each matrix), so a stack of runs gets the
+steps that each run would. They share a learning rate, though. So a run's weights are kept in units of its own
+rate, where a step at rate 1 is the right one:
+
+    w -= rate * u    is    (w / rate) -= 1 * u
+"""
+
+import dataclasses
+from collections import deque
 
 import torch
 from torch import Tensor
 
-from mini_lib.course.settings import METHODS, Settings, rate_factor
-from mini_lib.optim.muon import orthogonalize
+from mini_lib.course.experiment import make_optimizer, make_scheduler
+from mini_lib.course.settings import Settings
+from mini_lib.lean import NO_CONTEXT, lean_step
+from mini_lib.optim import Muon, Remedy, WeightPredictor
+from mini_lib.optim.remedy import add_gradient
 
-ADAMW_DECAY = 0.01  # torch's default
+
+def unit_of(run: Settings) -> float:
+    """AdamW's step depends on the weights themselves, through their decay, so those keep their own unit."""
+    return 1.0 if run.optimizer == "adamw" else run.rate
+
+
+def shared_by(run: Settings) -> Settings:
+    """The settings of the stack that `run` joins. Runs that differ in seed and rate can share one."""
+    return dataclasses.replace(run, seed=0, rate=run.rate / unit_of(run))
+
+
+class StackedMuon(Muon):
+    _stacked = 1
 
 
 class Stack:
-    """One parameter of every member: its weights, those of its forwards in flight, and its optimizer state.
+    """A stage of an asynchronous pipeline that stashes, `distance` stages from the last. Dimension 0 counts runs."""
 
-    The members share their optimizer, momentum and number of steps. `stages` says on which stage each
-    member holds this parameter.
-    """
+    def __init__(self, weights: dict[str, Tensor], shared: Settings, distance: int) -> None:
+        self.weights, self.microbatches = weights, shared.microbatches
+        if not distance:  # nothing is ever late here
+            shared = dataclasses.replace(shared, method="stale")
+        if shared.optimizer == "muon":
+            momentum = shared.momentum
+            shared = dataclasses.replace(
+                shared, optimizer=lambda params, lr: StackedMuon(params, lr, momentum)
+            )
+        self.optimizer = make_optimizer(shared, list(weights.values()))
+        self.remedy = self.optimizer if isinstance(self.optimizer, Remedy) else None
+        self.scheduler = make_scheduler(shared, self.optimizer)
+        self.predictor = WeightPredictor(self.optimizer, self.scheduler) if shared.does.predict else None
+        self.forwards = self.backwards = 0
+        self.in_flight: deque[tuple[int, dict[Tensor, Tensor]]] = deque()  # each one's delay and weights
+        self.snapshots: dict[int, dict[Tensor, Tensor]] = {}  # of the current version, by delay
+        for _ in range(distance + 1):
+            self._start_forward()
 
-    def __init__(self, weights: Tensor, members: Sequence[Settings], stages: Sequence[int]) -> None:
-        self.weights, self.stages = weights, stages
-        self.shared = members[0]
-        self.peak_rates = self._by_member(member.rate for member in members)
-        methods = [METHODS[member.method] for member in members]
-        delays = [
-            0 if method.flush else member.stages - 1 - stage
-            for member, method, stage in zip(members, methods, stages, strict=True)
-        ]
-        self.delays = torch.tensor(delays, device=weights.device)
-        # A ring: slot `step % slots` holds the weights on which that step's batch goes forward.
-        self.in_flight = weights.expand(max(delays) + 1, *weights.shape).clone()
-        self.rows = torch.arange(len(members), device=weights.device)
+    def forward_weights(self) -> dict[str, Tensor]:
+        """Those of the micro-batch whose gradient comes next."""
+        _, snapshot = self.in_flight[0]
+        return {name: snapshot.get(weight, weight) for name, weight in self.weights.items()}
 
-        self.divide_rate = self._switch(method.divide_rate for method in methods)
-        self.penalize_gradient = self._switch(method.penalize == "gradient" for method in methods)
-        self.penalize_update = self._switch(method.penalize == "update" for method in methods)
-        self.predict = self._switch(method.predict for method in methods)
+    def receive(self, gradients: list[Tensor], share: float) -> None:
+        """Take in a micro-batch's gradients, step if its batch is complete, and let the next one in."""
+        delay, snapshot = self.in_flight.popleft()
+        with self.remedy.stale(snapshot, delay=delay, share=share) if self.remedy and delay else NO_CONTEXT:
+            for weight, gradient in zip(self.weights.values(), gradients, strict=True):
+                add_gradient(weight, gradient)
+        self.backwards += 1
+        if self.backwards % self.microbatches == 0:
+            self._step()
+        self._start_forward()
 
-        self.mean = torch.zeros_like(weights)
-        self.mean_square = torch.zeros_like(weights)
-        self.mean_square_step = torch.zeros_like(weights)
-        self.momentum_product = 1.0
+    def gaps(self) -> Tensor:
+        """For each run, the root mean square of its weights' move since the oldest forward in flight."""
+        moves = [(self.weights[name] - old).flatten(1) for name, old in self.forward_weights().items()]
+        return torch.cat(moves, 1).square().mean(1).sqrt()
 
-    def forward_weights(self, step: int) -> Tensor:
-        return self.in_flight[step % len(self.in_flight)]
+    def _step(self) -> None:
+        if self.predictor:
+            self.predictor.step()
+        else:
+            lean_step(self.optimizer)
+        self.scheduler.step()
+        self.snapshots.clear()
+        for weight in self.weights.values():
+            weight.grad = None
 
-    def update(self, gradient: Tensor, step: int) -> None:
-        """Apply `gradient`, which is overwritten, and start the forward that sees the new weights."""
-        rates = self.peak_rates * rate_factor(step, self.shared.steps)
-        if self.divide_rate is not None:
-            rates /= 1 + self.divide_rate * self.delays.clamp(max=step).view_as(rates)
-        gap_aware = self.penalize_gradient is not None or self.penalize_update is not None
-        gap = self._gap_in_typical_steps(step) if gap_aware and step else None
-
-        unit_step = self._unit_step(_penalized(gradient, gap, self.penalize_gradient), rates, step + 1)
-        if self.shared.optimizer == "adamw":
-            unit_step.add_(_penalized(self.weights, gap, self.penalize_gradient), alpha=ADAMW_DECAY)
-        if gap_aware:
-            self.mean_square_step.mul_(0.999).addcmul_(unit_step, unit_step, value=0.001)
-        self.weights.addcmul_(_penalized(unit_step, gap, self.penalize_update), rates, value=-1)
-
-        forward_weights = self.weights
-        if self.predict is not None:
-            forward_weights = self.weights.addcmul(unit_step, self.predict * self._reach(step), value=-1)
-        slots = (step + 1 + self.delays) % len(self.in_flight)
-        self.in_flight.flatten(0, 1).index_copy_(0, slots * len(self.rows) + self.rows, forward_weights)
-
-    def _gap_in_typical_steps(self, updates: int) -> Tensor:
-        typical = _root(self.mean_square_step).mul_(self.peak_rates / math.sqrt(1 - 0.999**updates))
-        typical.add_(self.peak_rates * 1e-8)
-        return (self.weights - self.forward_weights(updates)).abs_().div_(typical)
-
-    def _reach(self, step: int) -> Tensor:
-        """How many unit steps momentum carries each member's weights during its delay."""
-        terms = [
-            rate_factor(step + ahead, self.shared.steps) * self.shared.momentum**ahead
-            for ahead in range(1, len(self.in_flight))
-        ]
-        return self.peak_rates * self._by_member([0, *terms]).cumsum(0)[self.delays]
-
-    def _unit_step(self, gradient: Tensor, rates: Tensor, count: int) -> Tensor:
-        """The optimizer's step per unit of rate, at update number `count` from 1."""
-        optimizer, momentum = self.shared.optimizer, self.shared.momentum
-        if optimizer == "sgd":
-            return torch.add(gradient, self.mean, alpha=momentum, out=self.mean)
-        if optimizer == "sutskever":
-            return self.mean.mul_(momentum).addcmul_(gradient, rates) / rates
-        self.mean.lerp_(gradient, 1 - momentum)
-        if optimizer == "muon" and gradient.ndim == 3:
-            adam_size = 0.2 * math.sqrt(max(gradient.shape[1:]))
-            return orthogonalize(gradient.lerp_(self.mean, momentum)).mul_(adam_size)
-        self.mean_square.mul_(0.999).addcmul_(gradient, gradient, value=0.001)
-        scale = _root(self.mean_square).div_(math.sqrt(1 - 0.999**count)).add_(1e-8)
-        if optimizer == "nadam":  # torch's NAdam starts its look-ahead at half the momentum.
-            now, coming = (momentum * (1 - 0.5 * 0.96 ** (0.004 * n)) for n in (count, count + 1))
-            self.momentum_product *= now
-            gradient.mul_((1 - now) / (1 - self.momentum_product))
-            return gradient.add_(self.mean, alpha=coming / (1 - self.momentum_product * coming)).div_(scale)
-        return self.mean.div(1 - momentum**count).div_(scale)
-
-    def _by_member(self, values: Iterable[float]) -> Tensor:
-        return self.weights.new_tensor(list(values)).view(-1, *[1] * (self.weights.ndim - 1))
-
-    def _switch(self, chosen: Iterable[bool]) -> Tensor | None:
-        """1 for each member that uses a remedy and 0 for the others, or None if it has nothing to do."""
-        switch = self._by_member(chosen)
-        return switch if (switch.flatten() * self.delays).any() else None
-
-
-def _penalized(value: Tensor, gap: Tensor | None, switch: Tensor | None) -> Tensor:
-    """`value` / G for the members that `switch` picks."""
-    return value if gap is None or switch is None else value / (gap * switch).add_(1)
-
-
-def _root(value: Tensor) -> Tensor:
-    return value.rsqrt().reciprocal_()  # On some CPUs this is several times faster than `sqrt`.
+    def _start_forward(self) -> None:
+        delay = self.forwards // self.microbatches - self.backwards // self.microbatches
+        self.forwards += 1
+        if delay and delay not in self.snapshots:
+            live = self.weights.values()
+            self.snapshots[delay] = (
+                self.predictor.predict(delay) if self.predictor else {w: w.clone() for w in live}
+            )
+        self.in_flight.append((delay, self.snapshots.get(delay, {})))

@@ -1,142 +1,112 @@
-"""Many runs at once, on stacked weights: the arithmetic of `Pipeline`, without its stages.
-
-With stashing and whole batches, an asynchronous pipeline is an ordinary training loop in which each layer's
-gradient is taken at the weights that the layer had `delay` updates ago. `torch.vmap` runs that loop for
-many remedies, rates, depths and seeds together, so Python's cost for each step is paid once.
-"""
+"""Train many runs: batched where that can be done, and otherwise one by one through `Pipeline`."""
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Generator, Iterable, Sequence
-
-import torch
-from torch import Tensor
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from itertools import groupby
 
 from mini_lib.course.arguments import require_whole
-from mini_lib.course.data import accuracy
-from mini_lib.course.experiment import Progress
+from mini_lib.course.data import IGNORED_TARGET
+from mini_lib.course.device import pick_device, sized
+from mini_lib.course.ensemble import Ensemble
+from mini_lib.course.experiment import PipelineRun, Progress
 from mini_lib.course.settings import Settings
-from mini_lib.course.stack import Stack
+from mini_lib.course.stack import shared_by
 from mini_lib.course.tasks import Task, fashion_task
 
 MOST_IN_ENSEMBLE = 32  # More than this gains nothing, since the stacks outgrow the processor's cache.
+MOST_ON_A_GPU = 256
 
 
 def sweep(runs: Iterable[Settings], task: Task | None = None) -> list[Progress]:
     """Train every run, and score it once, at the end. The results are in the order of `runs`.
 
-    The task's model must draw no random numbers, keep no buffers, and have only vectors and matrices.
-
     >>> slow, fast = sweep([Settings(rate=1e-5, steps=20), Settings(rate=0.01, steps=20)])
     >>> slow.accuracy < fast.accuracy
     True
     """
-    runs, task = list(runs), task or fashion_task()
-    # One stage has no delay to remedy, so one synchronous run serves every method.
-    trained = [dataclasses.replace(run, method="synchronous") if run.stages == 1 else run for run in runs]
-    results: dict[Settings, Progress] = {}
-    for members in _batchable(trained):
-        results |= {run.settings: run for run in Ensemble(members, task).train_until(members[0].steps)}
-    return [dataclasses.replace(results[same], settings=run) for run, same in zip(runs, trained, strict=True)]
+    field, results = _Field(runs, task), []
+    for trainer in field.trainers():  # one at a time, so that memory does not grow with the runs
+        deque(trainer.train_until(max(run.steps for run in field.runs)), maxlen=0)
+        results += trainer.progress
+    return field.in_order(results)
 
 
 def race(
     runs: Iterable[Settings], pauses: Iterable[int], task: Task | None = None
 ) -> Generator[list[Progress], None, None]:
-    """Train the runs side by side, and yield them all, scored, at each number of updates in `pauses`."""
-    runs, task = list(runs), task or fashion_task()
-    ensembles = [Ensemble(members, task) for members in _batchable(runs)]
-    for pause in pauses:
-        require_whole(1, pauses=pause)
-        results = {run.settings: run for ensemble in ensembles for run in ensemble.train_until(pause)}
-        yield [results[run] for run in runs]
+    """Train the runs side by side, and yield them all, scored, at each number of updates in `pauses`.
+
+    A run that has diverged ends at the pause where that was found.
+    """
+    yield from (progress for progress in race_in_steps(runs, pauses, task) if progress is not None)
 
 
-def _batchable(runs: Sequence[Settings]) -> list[list[Settings]]:
-    """Group the distinct runs into ensembles, with those of one method together where they can be."""
-    groups = defaultdict(list)
-    for run in sorted(dict.fromkeys(runs), key=lambda run: run.method):
-        if run.microbatches != 1:
-            raise ValueError(f"A sweep needs microbatches=1, not {run.microbatches}. Use `train` for more.")
-        groups[run.optimizer, run.momentum, run.steps].append(run)
-    return [
-        group[first : first + MOST_IN_ENSEMBLE]
-        for group in groups.values()
-        for first in range(0, len(group), MOST_IN_ENSEMBLE)
-    ]
+def race_in_steps(
+    runs: Iterable[Settings], pauses: Iterable[int], task: Task | None = None
+) -> Iterator[list[Progress] | None]:
+    """`race`, which also yields None after each update, so that it can be stopped at once."""
+    field = _Field(runs, task)
+    trainers = list(field.trainers())
+    try:
+        for pause in pauses:
+            require_whole(1, pauses=pause)
+            for trainer in trainers:
+                yield from trainer.train_until(pause)
+            yield field.in_order(run for trainer in trainers for run in trainer.progress)
+    finally:
+        for trainer in trainers:
+            if isinstance(trainer, PipelineRun):
+                trainer.abandon()
 
 
-class Ensemble:
-    """Runs that share their optimizer, momentum and steps. Dimension 0 of each tensor counts them."""
+class _Field:
+    """Decides how each run is trained."""
 
-    def __init__(self, members: Sequence[Settings], task: Task) -> None:
-        self.members, self.task = members, task
-        self.progress = [Progress(member) for member in members]
-        self.step = 0
-        seeds = {member.seed for member in members}
-        models = {seed: task.model(seed) for seed in seeds}
-        self.model = models[members[0].seed]
-        self.batches = {seed: task.batches(members[0].steps, seed) for seed in seeds}
-        self.stacks: dict[str, Stack] = {}
-        for index, (prefix, layer) in enumerate(self.model.named_children()):
-            stages = [_stage_of_each_layer(member, len(self.model))[index] for member in members]
-            for name, _ in layer.named_parameters(prefix):
-                # Stored transposed, a matrix has the layout in which autograd returns its gradient.
-                weights = torch.stack([models[m.seed].get_parameter(name).detach().t() for m in members])
-                self.stacks[name] = Stack(weights, members, stages)
+    def __init__(self, runs: Iterable[Settings], task: Task | None) -> None:
+        self.runs, self.task = list(runs), task or fashion_task(device=pick_device())
+        cuts = {run.microbatches for run in self.runs if run.built_in}
+        batchable = {microbatches for microbatches in cuts if _can_batch(self.task, microbatches)}
+        layers = len(self.task.model(0))
+        self.batched: dict[Settings, Settings] = {}  # from a run to the simplest one that learns the same
+        for run in self.runs:
+            run.layers_per_stage(layers)
+            if run.built_in and run.microbatches in batchable:
+                undelayed = dataclasses.replace(run, method="synchronous", stages=1, microbatches=1)
+                self.batched[run] = undelayed if run.does.flush or run.stages == 1 else run
 
-    def train_until(self, step: int) -> list[Progress]:
-        """Train until `step` updates are done, or all of them, and score every member."""
-        steps = min(step, self.members[0].steps) - self.step
-        if steps <= 0:
-            return self.progress
-        losses = [self._train_step() for _ in range(steps - 1)]
-        gaps = self._gaps()
-        losses.append(self._train_step())
-        rows, accuracies = torch.stack(losses, 1).tolist(), self._accuracies()
-        self.progress = list(map(Progress.extended, self.progress, rows, accuracies, gaps))
-        return self.progress
-
-    def _forward(self, weights: dict[str, Tensor], inputs: Tensor) -> Tensor:
-        return torch.func.functional_call(self.model, {name: w.t() for name, w in weights.items()}, inputs)
-
-    @torch.enable_grad()
-    def _train_step(self) -> Tensor:
-        by_seed = {seed: batches[self.step] for seed, batches in self.batches.items()}
-        inputs = torch.stack([by_seed[member.seed].inputs for member in self.members])
-        targets = torch.stack([by_seed[member.seed].targets for member in self.members])
-        weights = {
-            name: stack.forward_weights(self.step).detach().requires_grad_()
-            for name, stack in self.stacks.items()
-        }
-        losses = torch.vmap(self.task.loss_fn)(torch.vmap(self._forward)(weights, inputs), targets)
-        gradients = torch.autograd.grad(losses.sum(), list(weights.values()))
-        for stack, gradient in zip(self.stacks.values(), gradients, strict=True):
-            stack.update(gradient, self.step)
-        self.step += 1
-        return losses.detach()
-
-    def _accuracies(self) -> list[float]:
-        inputs, targets = self.task.scored
-        return [
-            accuracy(
-                self._forward({name: s.weights[member] for name, s in self.stacks.items()}, inputs), targets
+    def trainers(self) -> Iterator[Ensemble | PipelineRun]:
+        most = sized(MOST_IN_ENSEMBLE, gpu=MOST_ON_A_GPU, device=self.task.device)
+        members = sorted(
+            dict.fromkeys(self.batched.values()), key=lambda run: (_rhythm(run), str(shared_by(run)))
+        )
+        for _, in_step in groupby(members, _rhythm):
+            group = list(in_step)
+            yield from (
+                Ensemble(group[first : first + most], self.task) for first in range(0, len(group), most)
             )
-            for member in range(len(self.members))
-        ]
+        yield from (
+            PipelineRun(run, self.task) for run in dict.fromkeys(self.runs) if run not in self.batched
+        )
 
-    def _gaps(self) -> list[float]:
-        """Each member's gap on stage 0, for the gradient of the coming step."""
-        gaps = []
-        for member in range(len(self.members)):
-            moves = [
-                (stack.weights[member] - stack.forward_weights(self.step)[member]).flatten()
-                for stack in self.stacks.values()
-                if stack.stages[member] == 0
-            ]
-            gaps.append(torch.cat(moves).square().mean().sqrt().item())
-        return gaps
+    def in_order(self, results: Iterable[Progress]) -> list[Progress]:
+        trained = {result.settings: result for result in results}
+        return [dataclasses.replace(trained[self.batched.get(run, run)], settings=run) for run in self.runs]
 
 
-def _stage_of_each_layer(settings: Settings, layers: int) -> list[int]:
-    return [stage for stage, count in enumerate(settings.layers_per_stage(layers)) for _ in range(count)]
+def _rhythm(run: Settings) -> tuple[int, int]:
+    return run.steps, run.microbatches
+
+
+def _can_batch(task: Task, microbatches: int) -> bool:
+    """Not if the model has buffers or frozen or tied weights, nor if vmap refuses it, as it does dropout."""
+    model = task.model(0)
+    weights = [weight for _, weight in model.named_parameters(remove_duplicate=False)]
+    if list(model.buffers()) or len(set(weights)) < len(weights) or not all(w.requires_grad for w in weights):
+        return False
+    try:
+        next(Ensemble([Settings("sgd", "stale", 1, microbatches=microbatches)], task).train_until(1))
+        # Targets that are left out give each seed's micro-batches other shares.
+        return microbatches == 1 or not (task.batches(1, 0)[0].targets == IGNORED_TARGET).any()
+    except (RuntimeError, TypeError, ValueError):
+        return False

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from mini_lib.course.data import Batches, Examples, batches, fashion_mnist
+from mini_lib.course.device import Device, sized
 from mini_lib.course.models import char_transformer, residual_mlp
 from mini_lib.course.text import Vocabulary, next_token_loss, python_help_text, token_batches
+from mini_lib.tree import tensors_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +19,10 @@ class Task:
     batches: Callable[[int, int], Batches]  # steps, seed -> one batch for each step
     loss_fn: Callable[[Tensor, Tensor], Tensor]
     scored: Examples
+
+    @property
+    def device(self) -> torch.device:
+        return tensors_in(self.scored)[0].device
 
 
 def fashion_task(
@@ -35,7 +41,9 @@ def fashion_task(
     )
 
 
-def text_task(text: str | None = None, *, tuning: bool = False, device: torch.device | str = "cpu") -> Task:
+def text_task(
+    text: str | None = None, *, tuning: bool = False, device: torch.device | str = "cpu", width: int = 32
+) -> Task:
     """An 8-layer character transformer on `text`, in batches of 16 windows of 32 characters.
 
     The text is Python's own help unless another is given. The model is scored on its last tenth or, with
@@ -48,7 +56,7 @@ def text_task(text: str | None = None, *, tuning: bool = False, device: torch.de
         train, scored = _hold_out_a_tenth(train)
 
     def model(seed: int) -> nn.Sequential:
-        made = char_transformer(len(vocabulary), blocks=6, width=32, heads=2, context=context, seed=seed)
+        made = char_transformer(len(vocabulary), blocks=6, width=width, heads=2, context=context, seed=seed)
         return made.to(device)
 
     return Task(
@@ -57,6 +65,11 @@ def text_task(text: str | None = None, *, tuning: bool = False, device: torch.de
         loss_fn=next_token_loss,
         scored=token_batches(scored, 512, context, steps=1)[0],
     )
+
+
+def default_seeds(device: Device = None) -> int:
+    """Runs that differ in seed are batched, so on a GPU more of them take hardly longer."""
+    return sized(3, gpu=8, rehearsal=2, device=device)
 
 
 def _hold_out_a_tenth(tokens: Tensor) -> tuple[Tensor, Tensor]:

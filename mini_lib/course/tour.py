@@ -1,13 +1,14 @@
 """The race of chapter 00: synchronous, stale and Gap-Aware training of the same network."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from mini_lib.course.experiment import Progress
+from mini_lib.course.settings import STEPS as STEPS
 from mini_lib.course.settings import Settings
 
 RACERS = {"synchronous": "synchronous", "stale": "stale", "gap-aware": "Gap-Aware"}  # method: label
-STEPS = 400
-SCORED_EVERY = 20
+SCORED_EVERY = min(20, STEPS)
 
 # For each racer's label and each seed, the test accuracy after so many updates.
 Curves = Mapping[str, Sequence[Mapping[int, float]]]
@@ -23,13 +24,14 @@ def line_up(stages: int = 8, rate: float = 0.03, momentum: float = 0.9, seeds: i
 
 
 def curves_of(runs: Iterable[Progress]) -> Curves:
-    """The runs' accuracies by racer. A run that has diverged ends at 0."""
+    """The runs' accuracies by racer. A run that has diverged ends at 0, at the update where it overflowed."""
     curves: dict[str, list[dict[int, float]]] = {label: [] for label in RACERS.values()}
     for run in runs:
         curve = dict(zip(run.steps, run.accuracies, strict=True))
         if run.diverged:
-            curve[run.steps[-1]] = run.accuracy
-        curves[RACERS[run.settings.method]].append(curve)
+            overflow = 1 + list(map(math.isfinite, run.losses)).index(False)
+            curve = {step: share for step, share in curve.items() if step < overflow} | {overflow: 0.0}
+        curves[RACERS[str(run.settings.method)]].append(curve)
     return curves
 
 

@@ -1,11 +1,15 @@
 """Pick settings on held-out rows, with a budget that two sides of a comparison can share."""
 
 import dataclasses
+import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from mini_lib.course.experiment import Progress
 from mini_lib.course.settings import Settings
+
+FIRST_RATES = (0.0025, 0.01, 0.04)
+TRIALS = 7
 
 
 def over_seeds(candidates: Iterable[Settings], seeds: Sequence[int]) -> list[Settings]:
@@ -24,3 +28,29 @@ def ranking(runs: Iterable[Progress]) -> dict[Settings, float]:
     """Each setting's mean accuracy over its seeds, the best first."""
     means = {key: statistics.fmean(run.accuracy for run in group) for key, group in by_settings(runs).items()}
     return dict(sorted(means.items(), key=lambda item: -item[1]))
+
+
+def best_rate(trials: Mapping[float, float]) -> float:
+    """The rate with the highest score. Of equals the lowest, so that a search in which all diverge turns down."""
+    return max(sorted(trials), key=trials.__getitem__)
+
+
+def next_rates(trials: Mapping[float, float]) -> list[float]:
+    """What to try after these scores by rate: further out if the best is at an end, else on both sides of it.
+
+    Every search starts at the same rates, and ends after `TRIALS` of them.
+
+    >>> next_rates({0.0025: 0.7, 0.01: 0.8, 0.04: 0.6}), next_rates({0.0025: 0.6, 0.01: 0.7, 0.04: 0.8})
+    ([0.005, 0.02], [0.16, 0.64])
+    """
+    if not trials or len(trials) >= TRIALS:
+        return [] if trials else list(FIRST_RATES)
+    rates, best = sorted(trials), best_rate(trials)
+    place = rates.index(best)
+    if place == 0:
+        wanted = [best / 4, best / 16]
+    elif place == len(rates) - 1:
+        wanted = [best * 4, best * 16]
+    else:
+        wanted = [math.sqrt(best * rates[place + side]) for side in (-1, 1)]
+    return [float(f"{rate:.2g}") for rate in wanted]

@@ -2,22 +2,29 @@
 
 import contextlib
 import math
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
+import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from torch import Tensor, nn
 
-from mini_lib.course.experiment import make_pipeline
-from mini_lib.course.settings import Settings
+from mini_lib.course.device import Device, pick_device
+from mini_lib.course.gaps import Penalties, follow_gaps, task_of
+from mini_lib.course.names import OPTIMIZER_LABELS
+from mini_lib.course.readers_model import copy_to
+from mini_lib.course.settings import STEPS, Settings
 from mini_lib.course.staleness import descend, stability_edge
-from mini_lib.course.tasks import fashion_task
+from mini_lib.course.tasks import Task, fashion_task
 from mini_lib.pipeline import Trace
 from mini_lib.schedule import Event, Kind, make_schedule, simulate
-from mini_lib.viz.controls import log_slider, option_slider, slider
+from mini_lib.viz.controls import choice, log_slider, option_slider, slider, toggle
+from mini_lib.viz.curves import FAR, log_scale
 from mini_lib.viz.style import GREY, INK, METHOD_COLOURS, PALE, literal, new_figure
 from mini_lib.viz.timeline import action_legend, draw_timeline
 from mini_lib.viz.widget import Drawing, RunWidget, Widget
@@ -28,8 +35,8 @@ BOWL_STEPS = 150
 LONGEST_DELAY = 15
 MOMENTA = [0.0, 0.5, 0.7, 0.9, 0.95]
 CAPS = {**{str(cap): cap for cap in range(7)}, "none": math.inf}
-GAP_STEPS = 200
-FAR = 1e6  # a diverging run is cut off here, before it overflows an axis's own arithmetic
+GAP_STEPS = STEPS // 2
+MOST_STAGES = 8
 
 BowlPath = tuple[Sequence[float], Sequence[float]]
 
@@ -119,58 +126,101 @@ def versions_widget() -> Widget:
     )
 
 
-def gap_figure(trace: Trace, stages: int, steps: int) -> Figure:
-    """The loss of a run of whole batches, above its gap by stage and update. A gap of 0 is left white."""
-    figure, (above, below) = new_figure(
-        2,
+def gap_figure(
+    trace: Trace, stages: int, steps: int, penalties: Penalties = (), applied: bool = True
+) -> Figure:
+    """The loss of a run of whole batches, above its gap and its penalty by stage and update. No gap is left white."""
+    figure, (above, middle, below) = new_figure(
+        3,
         1,
-        size=(8, 4.2),
+        size=(8, 5.6),
         margins=(0.75, 1.25, 0.5, 0.3),
-        spacing=(0, 0.12),
+        spacing=(0, 0.14),
         sharex=True,
-        height_ratios=[2, 3],
+        height_ratios=[4, 5, 5],
     )
-    above.plot(np.clip(trace.losses, None, FAR), color=METHOD_COLOURS["stale"], linewidth=1)
-    above.set(ylabel="training loss (nats)", yscale="log", ylim=(0.3, 30))
-    above.minorticks_off()
-    above.set_yticks([0.3, 1, 3, 10, 30], ["0.3", "1", "3", "10", "30"])
+    losses, colour = list(trace.losses), METHOD_COLOURS["Gap-Aware" if penalties and applied else "stale"]
+    above.plot(np.clip(losses, -FAR, FAR), color=colour, linewidth=1)
+    above.set_ylabel("training loss")
+    if not any(loss <= 0 for loss in losses):
+        log_scale(above, losses, ceiling=15 * losses[0] if losses and losses[0] < math.inf else 30)
     if trace.diverged:
         above.set_title("Diverged: the loss is no longer finite", loc="left", fontsize=11)
 
-    gaps = np.zeros((stages, steps))
+    gaps, divisors = np.zeros((2, stages, steps))
     for stage in range(stages):
         measured = trace.gaps(stage)[:steps]
         gaps[stage, : len(measured)] = [gap or 0.0 for gap in measured]
-    image = below.imshow(
-        gaps.clip(max=FAR), norm=LogNorm(1e-5, 1e-1), cmap="cividis", aspect="auto", interpolation="nearest"
+    for stage, by_update in enumerate(penalties):
+        divisors[stage, list(by_update)] = list(by_update.values())
+    _draw_by_stage(middle, gaps, "gap (RMS)", "cividis", [1e-5, 1e-3, 1e-1])
+    _draw_by_stage(
+        below, divisors, "mean penalty G" + "\n(not applied)" * (not applied), "viridis", [1, 3, 10]
     )
-    below.set(xlabel="update", ylabel="stage", yticks=range(stages), xlim=(0, steps))
-    below.grid(False)
-    bar = figure.colorbar(image, cax=below.inset_axes((1.02, 0, 0.025, 1)), extend="both", label="gap (RMS)")
-    bar.set_ticks([1e-5, 1e-3, 1e-1], labels=["0.00001", "0.001", "0.1"])
-    bar.minorticks_off()
+    below.set(xlabel="update", xlim=(0, steps))
+    figure.numbers = lambda: [
+        {"update": update, "stage": stage, "training loss": loss, "gap (RMS)": gaps[stage, update]}
+        | {"mean penalty G": divisors[stage, update] or 1.0}
+        for update, loss in enumerate(losses)
+        for stage in range(stages)
+    ]
     return figure
 
 
-def watch_gaps(stages: int, rate: float, momentum: float, cap: float) -> Generator[Drawing, None, None]:
-    """Train a stale pipeline on Fashion-MNIST, and yield the figure as it grows."""
-    yield partial(gap_figure, Trace(), stages, GAP_STEPS)
-    settings, task = Settings("sgd", "stale", stages, rate, momentum, GAP_STEPS), fashion_task()
-    pipe = make_pipeline(settings, task.model(settings.seed), max_delay=_max_delay(cap))
-    with contextlib.closing(pipe.iter_fit(task.batches(GAP_STEPS, settings.seed), every=5)) as traces:
-        for trace in traces:
-            yield partial(gap_figure, trace, stages, GAP_STEPS)
-            if trace.diverged:
-                return
+def _draw_by_stage(axes: Axes, values: np.ndarray, label: str, colours: str, ticks: list[float]) -> None:
+    norm = LogNorm(ticks[0], ticks[-1])
+    image = axes.imshow(values.clip(max=FAR), norm=norm, cmap=colours, aspect="auto", interpolation="nearest")
+    axes.set(ylabel="stage", yticks=range(len(values)))
+    axes.grid(False)
+    bar = axes.figure.colorbar(image, cax=axes.inset_axes((1.02, 0, 0.025, 1)), extend="both", label=label)
+    bar.set_ticks(ticks, labels=[np.format_float_positional(tick, trim="-") for tick in ticks])
+    bar.minorticks_off()
 
 
-def gap_widget() -> RunWidget:
+def watch_gaps(
+    stages: int,
+    rate: float,
+    momentum: float,
+    cap: float,
+    optimizer: str = "sgd",
+    gap_aware: bool = False,
+    task: Task | None = None,
+) -> Iterator[Drawing]:
+    """Train a stale pipeline, by default on Fashion-MNIST, and yield the figure as it grows."""
+    figure = partial(gap_figure, stages=stages, steps=GAP_STEPS, applied=gap_aware)
+    yield partial(figure, Trace())
+    settings = Settings(optimizer, "stale", stages, rate, momentum, GAP_STEPS)
+    growing = follow_gaps(settings, task or fashion_task(device=pick_device()), gap_aware, _max_delay(cap))
+    with contextlib.closing(growing):
+        yield from (partial(figure, trace, penalties=penalties) for trace, penalties in growing)
+
+
+def gap_widget(device: Device = None) -> RunWidget:
+    return _gap_widget(fashion_task(device=pick_device(device)))
+
+
+def gap_view(
+    model: nn.Module,
+    batch: Any,
+    loss_fn: Callable[[Any, Any], Tensor] = F.cross_entropy,
+    *,
+    device: Device = None,
+) -> RunWidget:
+    """The gap widget for any model. A copy of it trains on the one `batch` of (inputs, target), over and over."""
+    return _gap_widget(task_of(*copy_to(pick_device(device), model, batch), loss_fn))
+
+
+def _gap_widget(task: Task) -> RunWidget:
+    most = min(len(task.model(0)), MOST_STAGES)
     return RunWidget(
-        watch_gaps,
-        stages=slider("Stages", 8, 1, 8),
-        rate=log_slider("Learning rate", 0.03, 0.001, 0.3),
+        partial(watch_gaps, task=task),
+        task.device,
+        stages=slider("Stages", most, 1, most),
+        optimizer=choice("Optimizer", {label: name for name, label in OPTIMIZER_LABELS.items()}),
+        rate=log_slider("Learning rate", 0.03, 0.0001, 0.3),
         momentum=option_slider("Momentum", MOMENTA, 0.9),
         cap=option_slider("Cap on delay", CAPS, math.inf),
+        gap_aware=toggle("Gap-Aware"),
     )
 
 

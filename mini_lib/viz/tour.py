@@ -4,12 +4,15 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from mini_lib.course.data import CLASSES, Examples
+from mini_lib.course.device import Device, pick_device
 from mini_lib.course.sweep import race
+from mini_lib.course.tasks import default_seeds, fashion_task
 from mini_lib.course.tour import SCORED_EVERY, STEPS, Curves, curves_of, final_accuracies, line_up
 from mini_lib.schedule import make_schedule, simulate
 from mini_lib.viz.controls import log_slider, option_slider, slider
@@ -51,9 +54,15 @@ def schedules_figure() -> Figure:
 
 
 def race_figure(curves: Curves) -> Figure:
-    """Test accuracy by update. A thin line is one seed, and a thick one their mean."""
+    """Test accuracy by update. A thin line is one seed, a thick one their mean, and a cross an overflow."""
     figure, axes = new_figure(size=(8, 3.6), margins=(0.7, 1.75, 0.55, 0.15))
     _draw_race(axes, curves)
+    figure.numbers = lambda: [
+        {"racer": label, "seed": seed, "update": step, "test accuracy (%)": 100 * share}
+        for label, seeds in curves.items()
+        for seed, curve in enumerate(seeds)
+        for step, share in curve.items()
+    ]
     return figure
 
 
@@ -104,8 +113,10 @@ def _draw_race(axes: Axes, curves: Curves) -> None:
         colour, seeds = METHOD_COLOURS.get(label), curves[label]
         for curve in seeds:
             axes.plot(list(curve), [100 * x for x in curve.values()], color=colour, alpha=0.3, linewidth=0.9)
+        if overflows := [max(curve) for curve in seeds if not curve[max(curve)]]:
+            axes.plot(overflows, [0] * len(overflows), "x", color=colour, markersize=9, clip_on=False)
         steps = sorted({step for curve in seeds for step in curve})
-        mean = [100 * statistics.fmean(curve.get(step, 0.0) for curve in seeds) for step in steps]
+        mean = 100 * np.mean([np.interp(steps, list(curve), list(curve.values())) for curve in seeds], axis=0)
         # The dot at the head of the line shows a race that has only one score so far.
         (line,) = axes.plot(steps, mean, "o-", color=colour, linewidth=2.4, markevery=[-1], clip_on=False)
         height = max(min(means[label], height - LABEL_ROOM), LABEL_ROOM * (len(means) - rank))
@@ -115,19 +126,25 @@ def _draw_race(axes: Axes, curves: Curves) -> None:
         )
 
 
-def run_race(stages: int, rate: float, momentum: float, seeds: int) -> Iterator[Drawing]:
+def run_race(
+    stages: int, rate: float, momentum: float, seeds: int, device: Device = None
+) -> Iterator[Drawing]:
     """Train the racers side by side, and yield the figure as it grows."""
     yield partial(race_figure, {})
     pauses = [1, *range(SCORED_EVERY, STEPS + 1, SCORED_EVERY)]
-    for runs in race(line_up(stages, rate, momentum, seeds), pauses):
+    for runs in race(
+        line_up(stages, rate, momentum, seeds), pauses, fashion_task(device=pick_device(device))
+    ):
         yield partial(race_figure, curves_of(runs))
 
 
-def race_widget() -> RunWidget:
+def race_widget(device: Device = None) -> RunWidget:
+    device = pick_device(device)
     return RunWidget(
-        run_race,
+        partial(run_race, device=device),
+        device,
         stages=slider("Stages", STAGES, 1, STAGES),
         rate=log_slider("Learning rate", 0.03, 0.001, 0.3),
         momentum=option_slider("Momentum", [0.0, 0.5, 0.7, 0.8, 0.9, 0.95], 0.9),
-        seeds=slider("Seeds", 3, 1, 5),
+        seeds=slider("Seeds", default_seeds(device), 1, 10),
     )

@@ -14,6 +14,8 @@ SYNCHRONOUS, STALE, GAP_AWARE = (Settings("sgd", method) for method in ("synchro
 SLOW_STALE, SLOW_GAP_AWARE = (Settings("sgd", method, rate=0.003) for method in ("stale", "gap-aware"))
 NO_MOMENTUM = Settings("sgd", "stale", rate=0.1, momentum=0)
 ADAM_GRADIENT, ADAM_UPDATE = (Settings("adam", name, rate=0.01) for name in ("gap-aware", "gap-aware-update"))
+# Where tuning ends up in the chapter.
+TUNED_SGD, TUNED_ADAM = Settings("sgd", "stale", rate=0.0025), Settings("adam", "stale", rate=0.00032)
 STALE_MUON = Settings("muon", "stale", rate=0.005)
 
 
@@ -23,7 +25,7 @@ def test_the_chapters_claims():
         over_seeds([STALE, GAP_AWARE], range(3))
         + over_seeds([ADAM_GRADIENT, ADAM_UPDATE], range(2))
         + [SYNCHRONOUS, SLOW_STALE, SLOW_GAP_AWARE, NO_MOMENTUM, STALE_MUON]
-        + [BEST_SYNCHRONOUS, BEST_ASYNCHRONOUS]
+        + [BEST_SYNCHRONOUS, BEST_ASYNCHRONOUS, TUNED_SGD, TUNED_ADAM]
     )
     percent = {key: 100 * fmean(run.accuracy for run in seeds) for key, seeds in by_settings(runs).items()}
     assert percent[GAP_AWARE] >= percent[STALE] + 5, "Gap-Aware wins back much at 8 stages"
@@ -32,6 +34,10 @@ def test_the_chapters_claims():
     assert percent[NO_MOMENTUM] > percent[GAP_AWARE] + 2, "and to a stale run without momentum"
     assert percent[ADAM_UPDATE] > percent[ADAM_GRADIENT] + 1, "Adam does better with a penalty on the update"
     assert percent[STALE_MUON] > percent[NO_MOMENTUM] + 2, "the optimizer matters more than the remedy"
+    assert percent[STALE] + 10 < percent[TUNED_SGD] == pytest.approx(percent[TUNED_ADAM], abs=3), (
+        "tuned, close"
+    )
+    assert percent[STALE_MUON] > percent[TUNED_SGD] + 3, "and well behind Muon"
     # One seed, so this is looser than the benchmark's bound on the mean of five.
     assert percent[BEST_ASYNCHRONOUS] > percent[BEST_SYNCHRONOUS] - 2, "the recipe ends close"
 
@@ -46,6 +52,8 @@ def test_the_chapters_claims():
         ("check_predict", "reach * step", "reach * step if rates else weights", "Return a copy"),
         ("check_rescue", "0.05, 0.3", "0.002, 0.9", "the target is"),
         ("check_rescue", "0.05, 0.3", "30.0, 0.9", "diverges"),
+        ("check_remedy", "/ (1 + 2 * delay)", "* 100", "diverges"),
+        ("check_remedy", "/ (1 + 2 * delay)", "/ 2", "and Gap-Aware's"),
         ("check_microbatches_for", "(stages - 1)", "stages", "fewer would do"),
         ("check_microbatches_for", "math.ceil", "math.floor", "finds a delay of 3"),
         ("check_microbatches_for", "max(1,", "max(0,", "from 1 up"),

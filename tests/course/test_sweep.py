@@ -1,14 +1,19 @@
 import dataclasses
+import functools
 import itertools
+import random
 
 import pytest
 import torch
+from torch import nn
 
+from mini_lib.course.data import batches
 from mini_lib.course.experiment import train
-from mini_lib.course.models import residual_mlp
+from mini_lib.course.models import residual_mlp, seeded
 from mini_lib.course.settings import METHODS, OPTIMIZERS, Settings
 from mini_lib.course.sweep import MOST_IN_ENSEMBLE, race, sweep
-from mini_lib.course.tasks import fashion_task
+from mini_lib.course.tasks import fashion_task, text_task
+from mini_lib.optim import Remedy
 
 
 @pytest.fixture
@@ -25,11 +30,8 @@ def task():
 
 
 def assert_same(run, expected):
-    assert (run.settings, run.steps, run.accuracies) == (
-        expected.settings,
-        expected.steps,
-        expected.accuracies,
-    )
+    assert (run.settings, run.steps) == (expected.settings, expected.steps)
+    assert run.accuracies == pytest.approx(expected.accuracies, abs=1e-6)  # far less than one row
     assert run.losses == pytest.approx(expected.losses, abs=1e-9), run.settings
     assert run.gaps == pytest.approx(expected.gaps, abs=1e-9), run.settings
 
@@ -39,7 +41,7 @@ def test_every_method_equals_pipeline(task, optimizer):
     runs = [
         Settings(optimizer, method, stages, rate, momentum=0.8, steps=10, seed=seed)
         for method in METHODS
-        for stages, rate, seed in [(5, 0.02, 0), (2, 0.005, 1)]
+        for stages, rate, seed in [(5, 0.02, 0), (5, 0.004, 1), (2, 0.005, 1)]
     ]
     *_, raced = race(runs, [6, 10], task)
     for run in raced:
@@ -50,6 +52,92 @@ def test_every_method_equals_pipeline(task, optimizer):
 def test_a_lone_run_equals_pipeline_through_warm_up(task, method):
     settings = Settings(method=method, stages=8, steps=40)
     assert_same(sweep([settings], task)[0], train(settings, task, every=40))
+
+
+@pytest.fixture
+def only_batched(monkeypatch):
+    monkeypatch.setattr("mini_lib.course.sweep.PipelineRun", None)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_microbatches_are_batched_and_equal_pipeline(task, method, only_batched):
+    draw = random.Random(method)
+    runs = [
+        Settings(optimizer, method, stages, rate, steps=5, seed=seed, microbatches=microbatches)
+        for optimizer, microbatches, stages in zip(draw.sample(OPTIMIZERS, 2), (3, 5), (8, 4), strict=True)
+        for seed, rate in enumerate((0.02, 0.003))
+    ]
+    for run in sweep(runs, task):
+        assert_same(run, train(run.settings, task))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_transformer_is_batched_and_equals_pipeline(task, only_batched):
+    text, settings = text_task(width=8), Settings("muon", "prediction", 3, 0.01, steps=4, microbatches=2)
+    assert_same(sweep([settings], text)[0], train(settings, text))
+
+
+class ByNorm(Remedy):
+    def correct(self, gradient, weight, forward_weight, delay):
+        return gradient / (1 + (weight - forward_weight).norm())
+
+
+def test_the_readers_own_race_beside_the_built_in_ones(task):
+    own = Settings(lambda params, lr: torch.optim.SGD(params, lr, momentum=0.9), steps=10)
+    runs = [
+        own,
+        Settings(steps=10),
+        Settings(method=ByNorm, steps=10),
+        Settings(torch.optim.Adagrad, steps=10),
+    ]
+    *_, raced = race(runs, [6, 10], task)
+    assert raced[0].losses == pytest.approx(raced[1].losses, abs=1e-9)
+    for settings, run in zip(runs, raced, strict=True):
+        assert_same(run, train(settings, task, every=6))
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+def tied():
+    first, second = nn.Linear(12, 12), nn.Linear(12, 12)
+    second.weight = first.weight
+    return nn.Sequential(first, second)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Dropout,
+        lambda: nn.BatchNorm1d(12),
+        lambda: nn.Linear(12, 12).requires_grad_(False),
+        lambda: Branching(12, 12),
+        tied,
+        lambda: nn.Sequential(nn.Unflatten(1, (2, 6)), nn.Conv1d(2, 2, 3, padding=1), nn.Flatten()),
+    ],
+)
+def test_any_model_gets_pipelines_result(task, layer):
+    def model(seed):
+        with seeded(seed):
+            return nn.Sequential(nn.Identity(), nn.Linear(196, 12), layer(), nn.Linear(12, 10))
+
+    odd = dataclasses.replace(task, model=model)
+    runs = [
+        Settings("muon", method, 4, 0.01, steps=4, microbatches=2) for method in ("synchronous", "gap-aware")
+    ]
+    for run in sweep(runs, odd):
+        assert_same(run, train(run.settings, odd))
+
+
+def test_ignored_targets_and_more_microbatches_than_rows_get_pipelines_result(task):
+    rows, labels = task.scored
+    for targets, microbatches in [(labels.where(labels > 2, -100), 3), (labels, 9)]:
+        odd = dataclasses.replace(task, batches=functools.partial(batches, rows, targets, 8))
+        runs = [Settings(stages=4, steps=3, seed=seed, microbatches=microbatches) for seed in range(2)]
+        for run in sweep(runs, odd):
+            assert_same(run, train(run.settings, odd))
 
 
 def test_on_one_stage_every_method_equals_its_own_pipeline(task):
@@ -90,8 +178,6 @@ def test_the_readers_random_numbers_and_grad_mode_do_not_matter(task):
 
 
 def test_refusals(task):
-    with pytest.raises(ValueError, match="microbatches=1"):
-        sweep([Settings(microbatches=2)], task)
     with pytest.raises(ValueError, match="stages must be at most"):
         sweep([Settings(stages=9)], task)
     with pytest.raises(ValueError, match="pauses"):

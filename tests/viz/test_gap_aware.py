@@ -1,19 +1,12 @@
 import math
 
 import pytest
+import torch
 
-from mini_lib.course.experiment import Progress
-from mini_lib.course.settings import METHODS, OPTIMIZERS, Settings
-from mini_lib.viz import gap_aware
-from mini_lib.viz.gap_aware import accuracy_maps, comparison_figure, recipe_figure, remedies_widget
+from mini_lib.course.experiment import Progress, train
+from mini_lib.course.settings import Settings
+from mini_lib.viz.gap_aware import accuracy_maps, compare, comparison_figure, recipe_figure
 from mini_lib.viz.style import to_png
-from tests.widgets import apply, drive
-
-
-@pytest.fixture
-def widget(monkeypatch):
-    monkeypatch.setattr(gap_aware, "PAUSES", (3,))
-    return remedies_widget()
 
 
 def scored(settings, *accuracies, loss=1.0):
@@ -27,28 +20,32 @@ def legend(figure):
     return [text.get_text() for text in figure.legends[0].texts]
 
 
-def test_every_control_works(widget):
-    everything = {"methods": [(), tuple(METHODS)], "optimizers": [(), OPTIMIZERS[:3], OPTIMIZERS[3:]]}
-    drive(widget, refusals="Tick at least one", values=everything)
-
-
-def test_the_controls_reach_the_figure(widget):
-    figure = apply(widget, optimizers=["adam"], methods=["synchronous", "stale"], stages=4, microbatches=1)
+def test_the_settings_reach_the_figure():
+    figure = next(compare(["adam"], ["synchronous", "stale"], 4, 0.01, 0.9, seeds=2, microbatches=1))()
     assert [label.partition(":")[0] for label in legend(figure)] == ["Adam, synchronous", "Adam, stale"]
     flushed, unflushed = (line.get_xdata()[-1] for line in figure.axes[3].lines)
-    assert unflushed == 3 + (4 - 1) < flushed
+    assert unflushed == 2 + (4 - 1) < flushed
 
 
-@pytest.mark.parametrize(
-    ("settings", "complaint"),
-    [
-        ({"methods": list(METHODS), "seeds": 5}, "35 runs"),
-        ({"optimizers": OPTIMIZERS}, "at most 4 optimizers"),
-    ],
-)
-def test_too_much_is_refused(widget, settings, complaint):
-    with pytest.raises(AssertionError, match=complaint):
-        apply(widget, **settings)
+@pytest.mark.parametrize("as_option", [False, True])
+def test_two_optimizers_of_the_readers_own_get_two_named_lines(as_option):
+    def run(kind, seed):
+        if as_option:
+            return train(
+                Settings(method="stale", steps=2, seed=seed), optimizer=lambda params: kind(params, 0.01)
+            )
+        return train(Settings(lambda params, lr: kind(params, lr), "stale", steps=2, seed=seed))
+
+    runs = [run(torch.optim.RMSprop, 0), run(torch.optim.Adagrad, 1)]
+    figure = comparison_figure(runs)
+    assert [label[:7] for label in legend(figure)] == ["RMSprop", "Adagrad"]
+    assert [line.get_ydata()[0] for line in figure.axes[2].lines] == [100 * run.accuracy for run in runs]
+    assert len({line.get_color() for line in figure.axes[2].lines}) == 2
+
+
+def test_runs_that_look_alike_are_never_averaged_unless_their_seeds_differ():
+    runs = [scored(Settings(seed=seed), share) for seed, share in [(0, 0.1), (0, 0.5), (1, 0.3), (1, 0.7)]]
+    assert legend(comparison_figure(runs)) == ["SGD, Gap-Aware: 20.0%", "SGD, Gap-Aware (2): 60.0%"]
 
 
 @pytest.mark.filterwarnings("error")

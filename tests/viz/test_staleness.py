@@ -1,8 +1,11 @@
+import copy
 import math
 
 import pytest
+import torch
+from torch import nn
 
-from mini_lib.viz.staleness import edge_widget, gap_widget, versions_widget
+from mini_lib.viz.staleness import edge_widget, gap_view, gap_widget, versions_widget
 from tests.widgets import apply, drive
 
 
@@ -40,3 +43,24 @@ def test_the_timeline_names_its_longest_delay(settings, delay):
 
 def test_a_diverged_run_is_marked():
     assert "Diverged" in apply(gap_widget(), rate=0.3).axes[0].get_title("left")
+
+
+def test_the_switch_applies_the_penalty_that_is_drawn_and_calms_the_run():
+    widget = gap_widget()
+    stale, gap_aware = (apply(widget, gap_aware=on) for on in (False, True))
+    for figure in (stale, gap_aware):
+        penalties = figure.axes[2].images[0].get_array()
+        assert penalties[0, 7:].min() >= 1 and penalties[0].max() > 3 and not penalties[7].any()
+    assert max(gap_aware.axes[0].lines[0].get_ydata()) < max(stale.axes[0].lines[0].get_ydata()) / 2
+    assert gap_aware.axes[1].images[0].get_array().max() < stale.axes[1].images[0].get_array().max() / 2
+
+
+def test_the_view_takes_any_model_and_leaves_it_alone(monkeypatch):
+    monkeypatch.setattr("mini_lib.viz.staleness.GAP_STEPS", 10)
+    model = nn.Transformer(8, 2, 1, 1, 8, batch_first=True).eval()
+    before, rows = copy.deepcopy(model.state_dict()), torch.randn(2, 3, 8)
+    figure = apply(gap_view(model, ((rows, rows), rows), lambda output, target: -(output * target).mean()))
+    gaps = figure.axes[1].images[0].get_array()
+    assert gaps.shape == (8, 10) and gaps[:7, 1:].all() and not gaps[7].any()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not model.training

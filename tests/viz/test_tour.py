@@ -1,7 +1,10 @@
+import math
 from itertools import pairwise
 
 import pytest
 
+from mini_lib.course.experiment import train
+from mini_lib.course.settings import Settings
 from mini_lib.viz.style import to_png
 from mini_lib.viz.tour import poster_figure, race_figure, race_widget
 from tests.widgets import apply, drive
@@ -13,10 +16,12 @@ def test_every_control_of_the_race_works():
     drive(widget, pictures=2)
 
 
-def test_a_race_goes_on_when_runs_diverge():
-    axes = apply(race_widget(), rate=0.3, seeds=1).axes[0]
+def test_a_diverged_run_ends_where_it_overflows_and_the_race_goes_on():
+    axes = apply(race_widget(), rate=0.1, seeds=1).axes[0]
     assert "stale 0.0%" in [text.get_text() for text in axes.texts]
-    assert [line.get_xdata()[-1] for line in axes.lines] == [400] * 6
+    losses = train(Settings(method="stale", rate=0.1), every=10).losses
+    overflow = 1 + [math.isfinite(loss) for loss in losses].index(False)
+    assert [line.get_xdata()[-1] for line in axes.lines] == pytest.approx([400] * 4 + [overflow] * 3, abs=1)
 
 
 def test_the_thick_line_is_the_mean_of_the_seeds():

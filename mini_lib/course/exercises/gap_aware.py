@@ -2,15 +2,19 @@
 
 import itertools
 from collections.abc import Callable
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
+from mini_lib.course.device import pick_device
 from mini_lib.course.exercise import checker, require, require_close
-from mini_lib.course.settings import Settings
+from mini_lib.course.settings import OwnRemedy, Settings
+from mini_lib.course.standings import within_noise
 from mini_lib.course.sweep import sweep
-from mini_lib.course.tasks import fashion_task
+from mini_lib.course.tasks import Task, fashion_task
 from mini_lib.course.tuning import over_seeds, ranking
+from mini_lib.optim import Remedy
 from mini_lib.schedule import make_schedule, simulate
 
 RESCUE_TARGET = 0.785
@@ -49,7 +53,7 @@ def check_predict(predict: Callable[[Tensor, Tensor, list[float], float], Tensor
 @checker
 def check_rescue(rate: float, momentum: float) -> str:
     settings = Settings("sgd", "stale", rate=rate, momentum=momentum)
-    runs = sweep(over_seeds([settings], range(3)), fashion_task(tuning=True))
+    runs = sweep(over_seeds([settings], range(3)), _held_out_task())
     require(not any(run.diverged for run in runs), "The run diverges. Take smaller steps.")
     (mean,) = ranking(runs).values()
     require(
@@ -69,6 +73,25 @@ def check_microbatches_for(microbatches_for: Callable[[int, int], int]) -> str:
             require(False, f"{said}, where the simulator finds a delay of {_worst_delay(stages, answer)}.")
         require(answer == fewest, f"{said}. That is enough, but fewer would do.")
     return "The simulator agrees at every depth."
+
+
+@checker
+def check_remedy(remedy: OwnRemedy) -> str:
+    made = callable(remedy) and remedy(torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1))
+    require(isinstance(made, Remedy), "Pass a subclass of Remedy: the class itself, not an instance of it.")
+    task = _held_out_task()
+    runs = sweep(over_seeds([Settings("sgd", remedy)], range(3)), task)
+    require(not any(run.diverged for run in runs), "The run diverges. Your remedy lets too much through.")
+    yours = [run.accuracy for run in runs]
+    theirs = [run.accuracy for run in sweep(over_seeds([Settings("sgd", "gap-aware")], range(3)), task)]
+    scores = f"Your three seeds average {fmean(yours):.1%}, and Gap-Aware's {fmean(theirs):.1%}."
+    require(fmean(yours) > fmean(theirs), scores)
+    require(not within_noise(yours, theirs), f"{scores} That lead is within the noise of the seeds.")
+    return f"{scores} That lead is beyond the noise."
+
+
+def _held_out_task() -> Task:
+    return fashion_task(tuning=True, device=pick_device())
 
 
 def _worst_delay(stages: int, microbatches: int) -> int:

@@ -1,0 +1,137 @@
+"""The control in which the reader builds a list of contenders."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import ipywidgets
+import traitlets
+from matplotlib.colors import is_color_like, to_hex
+
+from mini_lib.course.contender import Contender
+from mini_lib.course.names import METHOD_LABELS, OPTIMIZER_LABELS, method_name, optimizer_name
+from mini_lib.course.options import convert
+from mini_lib.viz.curves import colours_of
+
+MOST_CONTENDERS = 10
+NUMBERS = ("rate", "momentum", "stages", "microbatches")
+# Each field's heading, and its width in pixels.
+COLUMNS = {
+    "colour": ("", 28),
+    "name": ("Name", 120),
+    "optimizer": ("Optimizer", 120),
+    "remedy": ("Remedy", 170),
+    "rate": ("Rate", 70),
+    "momentum": ("Momentum", 76),
+    "stages": ("Stages", 52),
+    "microbatches": ("Micro-batches", 92),
+}
+
+
+class ContenderList(ipywidgets.VBox):
+    """A row of fields for each contender. The menus offer the built-in choices, and the reader's own among `first`."""
+
+    value = traitlets.Tuple()
+
+    def __init__(self, first: Sequence[Contender]) -> None:
+        super().__init__(layout={"overflow": "auto", "flex": "1 1 100%", "margin": "0 0 6px"})
+        _check(first)
+        self._menus = {
+            "optimizer": _menu(OPTIMIZER_LABELS, (each.optimizer for each in first), optimizer_name),
+            "remedy": _menu(METHOD_LABELS, (each.remedy for each in first), method_name),
+        }
+        self._headings = _line(
+            [_sized(ipywidgets.Label(heading), width) for heading, width in COLUMNS.values()]
+        )
+        self.add_button = ipywidgets.Button(description="Add a contender", layout={"flex": "none"})
+        self.add_button.on_click(lambda _button: self.add(self._like_the_last()))
+        coloured = zip(first, colours_of(first), strict=True)
+        self.rows = [self._row(dataclasses.replace(each, colour=colour)) for each, colour in coloured]
+        self._collect()
+
+    def add(self, contender: Contender) -> None:
+        _check([*self.value, contender])
+        colour = colours_of([*self.value, contender])[-1]
+        self.rows.append(self._row(dataclasses.replace(contender, colour=colour)))
+        self._collect()
+
+    def clear_rates(self) -> None:
+        with self.hold_trait_notifications():
+            for row in self.rows:
+                row.fields["rate"].value = ""
+
+    def _like_the_last(self) -> Contender:
+        return (
+            dataclasses.replace(self.value[-1], rate=None, name="", colour="") if self.value else Contender()
+        )
+
+    def _row(self, contender: Contender) -> Any:
+        fields = {"colour": ipywidgets.ColorPicker(value=to_hex(contender.colour), concise=True)}
+        for name, menu in self._menus.items():
+            fields[name] = ipywidgets.Dropdown(options=menu, value=getattr(contender, name))
+        for name in ("name", *NUMBERS):
+            typed = "" if getattr(contender, name) is None else str(getattr(contender, name))
+            hint = {"rate": "tuned", "name": "automatic"}.get(name, "")
+            fields[name] = ipywidgets.Text(typed, placeholder=hint, continuous_update=False)
+        remove = _sized(ipywidgets.Button(description="Remove"), 76)
+        row = _line([*(_sized(fields[name], width) for name, (_, width) in COLUMNS.items()), remove])
+        row.add_class("mini-lib-contender")
+        row.fields, row.remove_button = fields, remove
+        for field in fields.values():
+            field.observe(lambda _change: self._collect(), "value")
+        remove.on_click(lambda _button: self._remove(row))
+        return row
+
+    def _remove(self, row: Any) -> None:
+        self.rows = [other for other in self.rows if other is not row]
+        self._collect()
+
+    def _collect(self) -> None:
+        for row in self.rows:  # the reader's optimizer sets its own momentum
+            row.fields["momentum"].layout.visibility = (
+                "hidden" if callable(row.fields["optimizer"].value) else None
+            )
+        self.children = [self._headings, *self.rows, self.add_button]
+        self.add_button.disabled = len(self.rows) == MOST_CONTENDERS
+        self.value = tuple(_read(row.fields) for row in self.rows)
+
+
+def _check(contenders: Sequence[Contender]) -> None:
+    if len(contenders) > MOST_CONTENDERS:
+        raise ValueError(f"At most {MOST_CONTENDERS} contenders can be told apart, not {len(contenders)}.")
+    for each in contenders:
+        if not isinstance(each, Contender):
+            raise TypeError(f'Give each as a Contender, such as Contender("adam"); got {each!r:.60}.')
+        if each.colour and not is_color_like(each.colour):
+            raise ValueError(f'colour must be a name such as "teal", or like "#008080", not {each.colour!r}.')
+
+
+def _read(fields: dict[str, Any]) -> Contender:
+    """What is typed and is no number stays as it is, for the contest to refuse by name."""
+    values = {name: field.value for name, field in fields.items()}
+    for name in NUMBERS:
+        number = convert(values[name])
+        values[name] = number if type(number) in (int, float) else values[name].strip()
+    values["rate"] = None if values["rate"] in ("", "tuned") else values["rate"]
+    if callable(values["optimizer"]):
+        del values["momentum"]
+    return Contender(**values)
+
+
+def _menu(
+    built_in: Iterable[str], given: Iterable[Any], name_of: Callable[[Any], str]
+) -> list[tuple[str, Any]]:
+    options: dict[str, Any] = {}
+    for option in dict.fromkeys([*built_in, *given]):
+        name = name_of(option)
+        options[f"{name} ({len(options) + 1})" if name in options else name] = option
+    return list(options.items())
+
+
+def _sized(field: Any, width: int) -> Any:
+    field.layout.width, field.layout.flex = f"{width}px", "none"
+    return field
+
+
+def _line(children: list[Any]) -> Any:
+    return ipywidgets.HBox(children, layout={"flex": "none", "width": "max-content", "overflow": "hidden"})
