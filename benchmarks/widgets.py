@@ -37,7 +37,7 @@ STARTS = 5
 
 def widgets(device: str) -> Iterator[tuple[str, Callable[[], Widget]]]:
     """How to make each, as the chapters do."""
-    yield "00 race", tour.race_widget
+    yield "00 race", partial(tour.race_widget, device)
     yield "01 cuts", partial(partitions.cuts_widget, device)
     yield "02 schedules", schedules.schedule_widget
     yield "02 schedules, 16 workers x 16 micro-batches", largest_schedule
@@ -51,8 +51,8 @@ def widgets(device: str) -> Iterator[tuple[str, Callable[[], Widget]]]:
     yield "05 training", partial(batchnorm.training_widget, experiment)
     yield "06 edge", staleness.edge_widget
     yield "06 versions", staleness.versions_widget
-    yield "06 gap", staleness.gap_widget
-    yield "07 remedies", gap_aware.remedies_widget
+    yield "06 gap", partial(staleness.gap_widget, device)
+    yield "07 contenders", partial(gap_aware.remedies_widget, device=device)
     yield "08 policy", precision.policy_widget
     yield "08 loss scale", partial(precision.scaling_widget, study_gradients(device))
     yield "09 layouts", scaling.layout_widget

@@ -62,7 +62,7 @@ def task_of(model: nn.Module, inputs: Any, target: Any, loss_fn: Callable[[Any, 
     The last layer runs the whole model, and the others only hold weights. A `Pipeline` gives a weight that two
     stages share the delay of the earlier one, so each is just as stale as it would be behind a real cut.
     """
-    if not (weights := _weights_by_module(model.train(), inputs)):
+    if not (weights := _weights_by_module(model, inputs)):
         raise ValueError("model has no trainable parameters, so nothing in it can be stale.")
     layers, batch = nn.Sequential(*map(_Holder, weights[:-1]), _Whole(model)), Examples(inputs, target)
     return Task(

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from mini_lib.course.device import Device, pick_device
 from mini_lib.course.gaps import Penalties, follow_gaps, task_of
 from mini_lib.course.names import OPTIMIZER_LABELS
-from mini_lib.course.readers_model import copy_to
+from mini_lib.course.readers_step import training_copy
 from mini_lib.course.settings import STEPS, Settings
 from mini_lib.course.staleness import descend, stability_edge
 from mini_lib.course.tasks import Task, fashion_task
@@ -207,7 +207,8 @@ def gap_view(
     device: Device = None,
 ) -> RunWidget:
     """The gap widget for any model. A copy of it trains on the one `batch` of (inputs, target), over and over."""
-    return _gap_widget(task_of(*copy_to(pick_device(device), model, batch), loss_fn))
+    work, _ = training_copy(model, batch, loss_fn, pick_device(device))
+    return _gap_widget(task_of(work.model, *work.batch, work.loss_fn))
 
 
 def _gap_widget(task: Task) -> RunWidget:
