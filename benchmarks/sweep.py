@@ -1,6 +1,7 @@
 """A sweep of 32 runs beside the same runs one by one through `Pipeline`."""
 
 import itertools
+from collections.abc import Iterator
 
 import torch
 
@@ -13,8 +14,8 @@ from mini_lib.course.tasks import fashion_task
 STEPS = 100
 
 
-def run(device: torch.device) -> list[Row]:
-    return [speed_up(method, device) for method in ("stale", "gap-aware")]
+def run(device: torch.device) -> Iterator[Row]:
+    return (speed_up(method, device) for method in ("stale", "gap-aware"))
 
 
 def speed_up(method: str, device: torch.device) -> Row:

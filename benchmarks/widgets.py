@@ -1,7 +1,7 @@
 """How quickly each widget answers, from the control's change to the encoded picture."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from time import perf_counter
 from typing import Any, cast
@@ -29,6 +29,7 @@ from mini_lib.viz import (
     staleness,
     tour,
 )
+from mini_lib.viz.contest import ContestWidget
 from mini_lib.viz.widget import RunWidget, Widget
 
 MOVES = 10
@@ -41,6 +42,7 @@ def widgets(device: str) -> Iterator[tuple[str, Callable[[], Widget]]]:
     yield "01 cuts", partial(partitions.cuts_widget, device)
     yield "02 schedules", schedules.schedule_widget
     yield "02 schedules, 16 workers x 16 micro-batches", largest_schedule
+    yield "02 schedules, beside a pinned one", pinned_schedule
     yield "02 typed", schedules.typed_widget
     yield "03 processes", communication.processes_widget
     yield "04 memory", partial(recomputation.memory_widget, device)
@@ -71,6 +73,12 @@ def largest_schedule() -> Widget:
     return widget
 
 
+def pinned_schedule() -> Widget:
+    widget = schedules.schedule_widget()
+    widget.pin()
+    return widget
+
+
 def neighbour(field: Any) -> Any:
     """A value one notch away, or None for a control that has no notches."""
     if isinstance(field.value, bool):
@@ -83,11 +91,11 @@ def neighbour(field: Any) -> Any:
     return field.value + " " if isinstance(field.value, str) else None
 
 
-def redraws(widget: Widget) -> list[float]:
+def redraws(widget: Widget, fields: Collection[Any]) -> list[float]:
     """Milliseconds, moving each control a notch and back in turn."""
     times: list[float] = []
     while len(times) < MOVES:
-        for field in widget.controls.values():
+        for field in fields:
             for value in (neighbour(field), field.value) if neighbour(field) is not None else ():
                 began = perf_counter()
                 field.value = value
@@ -125,11 +133,10 @@ def default_run(widget: RunWidget, to_the_end: bool) -> tuple[float, float]:
     return shown[0] - began, perf_counter() - began
 
 
-def run(device: torch.device) -> list[Row]:
+def run(device: torch.device) -> Iterator[Row]:
     torch.set_num_threads(os.cpu_count() or 1)  # a notebook is not held to one
     # The first optimizer imports for a second, which a chapter's cells have paid.
     torch.optim.SGD([torch.zeros(1)])
-    rows = []
     for name, make in widgets(str(device)):
         widget = make()
         if isinstance(widget, RunWidget):
@@ -137,10 +144,10 @@ def run(device: torch.device) -> list[Row]:
             firsts = [first] + [
                 default_run(cast(RunWidget, make()), to_the_end=False)[0] for _ in range(STARTS - 1)
             ]
-            rows += [
-                Row(f"{name}: first points", firsts, "s", at_most=0.5),
-                Row(f"{name}: whole run", [whole], "s", at_most=10),
-            ]
+            yield Row(f"{name}: first points", firsts, "s", at_most=0.5)
+            yield Row(f"{name}: whole run", [whole], "s", at_most=10)
         else:
-            rows.append(Row(f"{name}: redraw", redraws(widget), "ms", at_most=150))
-    return rows
+            yield Row(f"{name}: redraw", redraws(widget, widget.controls.values()), "ms", at_most=150)
+        if isinstance(widget, ContestWidget):
+            fields = widget.contenders.rows[0].fields
+            yield Row(f"{name}: redraw for a new name", redraws(widget, [fields["name"]]), "ms", at_most=150)

@@ -13,24 +13,14 @@ from nbformat import NotebookNode
 
 from mini_lib.viz.outputs import drop_dead_views
 from mini_lib.viz.widget import RUN_AT_ONCE
+from scripts.run_chapter import NOTEBOOKS, find
 
-NOTEBOOKS = Path(__file__).resolve().parents[1] / "notebooks"
 METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},
 }
 # tqdm starts each state of a bar with a carriage return, and ends it with the rate or with blanks.
 PROGRESS_BAR = re.compile(r"\r(?:[^\r\n]*\[\d+:\d\d[^\r\n]*\] *\n?| *(?=\r|$))")
-
-
-def find(name: str) -> Path:
-    """The notebook at this path, or the one chapter whose name starts like this."""
-    if Path(name).is_file():
-        return Path(name)
-    matches = [path for path in NOTEBOOKS.glob("*.ipynb") if path.name.startswith(name)]
-    if len(matches) != 1:
-        raise argparse.ArgumentTypeError(f"{len(matches)} chapters start with {name!r}; name exactly one")
-    return matches[0]
 
 
 def execute(path: Path) -> NotebookNode:

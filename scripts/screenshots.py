@@ -7,7 +7,7 @@ from pathlib import Path
 from playwright.sync_api import Locator, Page, expect
 
 from scripts import browser
-from scripts.execute_notebooks import NOTEBOOKS, find
+from scripts.run_chapter import NOTEBOOKS, find
 
 LOOKS = {
     "dark": ("JupyterLab Dark", browser.WINDOW[0]),

@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -21,6 +22,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """The course would take any GPU. A test that is not marked expects the CPU's numbers."""
+    os.environ["MINI_LIB_DEVICE"] = "" if item.get_closest_marker("gpu") else "cpu"
 
 
 @pytest.fixture(autouse=True)

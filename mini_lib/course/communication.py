@@ -64,7 +64,7 @@ class Comparison:
         With `poll` it yields None while they start, so that its caller can give up.
         """
         with self._pipeline(backend) as pipe:
-            while poll and not pipe.start():
+            while poll and not pipe._start():
                 yield None
                 time.sleep(0.05)
             self._time(pipe)  # the first run also makes the buffers

@@ -1,5 +1,6 @@
-"""Tune contenders on equal budgets and race them over seeds, with no run trained twice."""
+"""Tune contenders on equal budgets and race them over seeds, with no finished run trained twice."""
 
+import contextlib
 import dataclasses
 import functools
 from collections import defaultdict
@@ -7,16 +8,19 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 
 from mini_lib.course.contender import Contender, Standing, names_of
 from mini_lib.course.device import sized
-from mini_lib.course.experiment import Progress
+from mini_lib.course.experiment import Progress, make_optimizer
+from mini_lib.course.names import some_weights
 from mini_lib.course.settings import Settings
 from mini_lib.course.sweep import race_in_steps
 from mini_lib.course.tasks import Task
 from mini_lib.course.tuning import FIRST_RATES, best_rate, next_rates, ranking
+from mini_lib.optim.prediction import momentum_of
 
 # The shares of a run at which it is scored. The first gives the reader something to see at once.
 SCORED_AT = (0.005, 0.05, 0.1, 0.15, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1)
 FIRST_TUNING_SEED = 100  # beyond those of any race
 
+Heat = list[tuple[Contender, Settings]]  # runs that train together
 Work = Generator[bool, None, None]  # yields after each update: whether there is something new to show
 
 
@@ -71,11 +75,14 @@ class Contest:
     def _refusal(self, contender: Contender) -> str:
         try:
             rate = FIRST_RATES[0] if contender.rate is None else contender.rate
-            contender.settings(self.steps, rate).layers_per_stage(self.layers)
+            settings = contender.settings(self.steps, rate)
+            settings.layers_per_stage(self.layers)
         except ValueError as error:
             return str(error)
         if contender.microbatches > self.rows:
             return f"micro-batches must be at most the {self.rows} rows of a batch, not {contender.microbatches}."
+        if settings.does.predict and _lacks_momentum(settings):
+            return 'prediction follows the momentum, and finds none under "momentum" or "betas" in the optimizer.'
         return ""
 
     def _rate(self, entrant: Contender) -> float | None:
@@ -93,7 +100,7 @@ class Contest:
                 ]
                 for each in untuned
             }
-            yield from self._race(trials, [self.steps], self.make_task(tuning=True), self._note_trials)
+            yield from self._race(trials, tuning=True)
         to_do = {}
         for each in entrants:
             done = self._runs[each] = {seed: run for seed, run in self._runs[each].items() if run.finished}
@@ -101,38 +108,47 @@ class Contest:
                 to_do[each] = [
                     each.settings(self.steps, rate, seed) for seed in range(seeds) if seed not in done
                 ]
-        yield from self._race(to_do, pauses_of(self.steps), self.task, self._note_runs)
+        yield from self._race(to_do, tuning=False)
 
-    def _note_trials(self, entrant: Contender, runs: list[Progress]) -> None:
-        self._trials[entrant] |= {settings.rate: mean for settings, mean in ranking(runs).items()}
-
-    def _note_runs(self, entrant: Contender, runs: list[Progress]) -> None:
-        self._runs[entrant] |= {run.settings.seed: run for run in runs}
-
-    def _race(
-        self,
-        runs: Mapping[Contender, list[Settings]],
-        pauses: Sequence[int],
-        task: Task,
-        note: Callable[[Contender, list[Progress]], None],
-    ) -> Work:
-        """The built-in contenders share a heat. Each that has the reader's code runs alone, so it fails alone."""
-        heats: dict[Contender | None, list[Contender]] = defaultdict(list)
+    def _race(self, runs: Mapping[Contender, list[Settings]], tuning: bool) -> Work:
+        """The built-in runs share a heat. The reader's code has one for each rate, so that it fails alone."""
+        heats: dict[object, Heat] = defaultdict(list)
         for entrant, own in runs.items():
-            if own:
-                heats[None if own[0].built_in else entrant].append(entrant)
-        races = [
-            (heat, race_in_steps([run for entrant in heat for run in runs[entrant]], pauses, task))
-            for heat in heats.values()
-        ]
+            for run in own:
+                heats[run.built_in or (entrant, run.rate)].append((entrant, run))
+        task, pauses = (
+            (self.make_task(tuning=True), [self.steps]) if tuning else (self.task, pauses_of(self.steps))
+        )
+        races = [(heat, race_in_steps([run for _, run in heat], pauses, task)) for heat in heats.values()]
         for _ in pauses:
             for heat, race in races:
                 try:
                     while (scored := next(race, [])) is None:
                         yield False
                 except Exception as error:
-                    self._failures |= dict.fromkeys(heat, f"{type(error).__name__}: {error}")
-                    scored = []
-                for entrant in heat if scored else ():
-                    note(entrant, [run for run in scored if run.settings in runs[entrant]])
+                    self._note_failure(heat, error, tuning)
+                else:
+                    self._note(heat, scored, tuning)
                 yield True
+
+    def _note(self, heat: Heat, scored: list[Progress], tuning: bool) -> None:
+        means = ranking(scored)
+        for (entrant, _), run in zip(heat, scored, strict=False):  # a heat that has failed has no scores
+            if tuning:
+                self._trials[entrant][run.settings.rate] = means[dataclasses.replace(run.settings, seed=0)]
+            else:
+                self._runs[entrant][run.settings.seed] = run
+
+    def _note_failure(self, heat: Heat, error: Exception, tuning: bool) -> None:
+        for entrant, run in heat:
+            # An SVD raises where a sum would only overflow. Code that raises at every rate does so in the race too.
+            if tuning and not run.built_in:
+                self._trials[entrant][run.rate] = 0.0
+            else:
+                self._failures[entrant] = f"{type(error).__name__}: {error}"
+
+
+def _lacks_momentum(settings: Settings) -> bool:
+    with contextlib.suppress(Exception):  # the run itself will say what is wrong
+        return not momentum_of(make_optimizer(settings, some_weights()).param_groups[0])
+    return False

@@ -48,7 +48,11 @@ class Ensemble:
             losses.append(loss)
             yield
         longer = map(
-            Progress.extended, self.progress, torch.stack(losses, 1).tolist(), self._accuracies(), gaps
+            Progress.extended,
+            self.progress,
+            torch.stack(losses, 1).tolist(),
+            self._accuracies(),
+            gaps.tolist(),
         )
         self.progress = [old if old.diverged else new for old, new in zip(self.progress, longer, strict=True)]
 
@@ -65,9 +69,13 @@ class Ensemble:
                 stacks[stage] = Stack(weights, shared, distance=shared.stages - 1 - stage)
         return stacks
 
-    def _update(self, measure_gaps: bool) -> tuple[Tensor, list[float]]:
-        """Returns each member's loss and, if asked, its gap on stage 0 for the batch's last micro-batch."""
-        count, total, gaps = default_count(self.task.loss_fn), torch.zeros_like(self.units), []
+    def _update(self, measure_gaps: bool) -> tuple[Tensor, Tensor]:
+        """Returns each member's loss and, if asked, its mean gap on stage 0."""
+        count, total, gaps = (
+            default_count(self.task.loss_fn),
+            torch.zeros_like(self.units),
+            torch.zeros_like(self.units),
+        )
         by_seed = [
             cut(batches[self.step], self.members[0].microbatches, 1, count, training=True).replicas[0]
             for batches in self.batches.values()
@@ -80,7 +88,7 @@ class Ensemble:
                     "These runs' batches do not cut into like micro-batches. Use `train` on each."
                 )
             if measure_gaps:
-                gaps = self._gaps()
+                gaps += self._gaps() / len(by_seed[0])
             total += self._learn(torch.stack(inputs), torch.stack(targets), share)
         self.step += 1
         return total, gaps
@@ -125,9 +133,9 @@ class Ensemble:
         self.model.train()
         return scores
 
-    def _gaps(self) -> list[float]:
+    def _gaps(self) -> Tensor:
         gaps = [stacks[0].gaps() if 0 in stacks else 0 * self.units[rows] for rows, stacks in self.cohorts]
-        return (torch.cat(gaps) * self.units).tolist()
+        return torch.cat(gaps) * self.units
 
 
 def _flip(weight: Tensor) -> Tensor:

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
+import statistics
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -30,7 +32,8 @@ class Progress:
     losses: tuple[float, ...] = ()
     steps: tuple[int, ...] = ()
     accuracies: tuple[float, ...] = ()  # from 0 to 1
-    gaps: tuple[float, ...] = ()  # on stage 0, the stalest: root mean square of (now - at forward)
+    # On stage 0, the stalest: the root mean square of (now - at forward), averaged over the micro-batches.
+    gaps: tuple[float, ...] = ()
     variant: str = ""  # in words, the options that overruled `settings`
 
     @property
@@ -153,4 +156,5 @@ def train(settings: Settings, task: Task | None = None, every: int = 25, **optio
 
 def _last_gap(trace: Trace) -> float:
     backwards = (e for e in reversed(trace.events) if e.kind == Kind.BACKWARD and e.stage == 0)
-    return next((event.gap or 0.0 for event in backwards), 0.0)
+    last_batch = itertools.takewhile(lambda event: event.batch == len(trace.losses) - 1, backwards)
+    return statistics.fmean([event.gap or 0.0 for event in last_batch] or [0.0])

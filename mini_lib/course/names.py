@@ -33,13 +33,13 @@ def optimizer_name(optimizer: str | OwnOptimizer) -> str:
     ('AdamW', 'RMSprop')
     """
     if callable(optimizer):
-        return _name_of(optimizer, lambda: optimizer(_some_weights(), 0.1))
+        return _name_of(optimizer, lambda: optimizer(some_weights(), 0.1))
     return OPTIMIZER_LABELS.get(str(optimizer), str(optimizer))
 
 
 def method_name(method: str | OwnRemedy) -> str:
     if callable(method):
-        return _name_of(method, lambda: method(torch.optim.SGD(_some_weights(), 0.1)))
+        return _name_of(method, lambda: method(torch.optim.SGD(some_weights(), 0.1)))
     return METHOD_LABELS.get(str(method), str(method))
 
 
@@ -52,7 +52,7 @@ def describe_options(options: Mapping[str, Any]) -> str:
     words = {name: getattr(value, "__name__", f"{value!s:.40}") for name, value in options.items()}
     if make := options.get("optimizer"):
         del words["optimizer"]
-        words = {"optimizer": _name_of(make, lambda: make(_some_weights())), **words}
+        words = {"optimizer": _name_of(make, lambda: make(some_weights())), **words}
     return ", ".join(f"{name}={word}" for name, word in words.items())
 
 
@@ -66,5 +66,5 @@ def _name_of(function: Any, example: Callable[[], object]) -> str:
     return "your own"
 
 
-def _some_weights() -> list[torch.Tensor]:
+def some_weights() -> list[torch.Tensor]:
     return [torch.zeros(2, 2, requires_grad=True)]

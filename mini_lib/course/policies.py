@@ -33,6 +33,7 @@ class Policies:
     cuda: list[TracedOp]
     cuda_measured: bool  # or else traced, on tensors that only claim to be on a GPU
     accelerator: str = "CUDA"  # another that is chosen takes CUDA's place
+    failures: tuple[str, ...] = ()  # why a column is empty
 
     def inside(self, module: str) -> "Policies":
         """The ops in this module, with names that start from it."""
@@ -45,7 +46,7 @@ class Policies:
 
     def parts(self) -> list[str]:
         """The names of the modules that run more than one op."""
-        paths = [op.module.split(".") for op in self.cpu if op.module]
+        paths = [op.module.split(".") for op in self.cpu or self.cuda if op.module]
         counts = Counter(".".join(path[: end + 1]) for path in paths for end in range(len(path)))
         return [name for name, count in counts.items() if count > 1]
 
@@ -61,12 +62,23 @@ def compare_policies(
 
     `loss` is (loss_fn, target), if the loss's ops are to be listed as well.
     """
-    device = pick_device(device)
-    cpu = _trace(CPU, torch.autocast("cpu", dtype), model, inputs, loss)
-    if device == CPU:
-        return Policies(cpu, trace_cuda_policy(model, inputs, dtype, loss), cuda_measured=False)
-    measured = _trace(device, torch.autocast(device.type, dtype), model, inputs, loss)
-    return Policies(cpu, measured, True, device.type.upper())
+    device, failures = pick_device(device), list[str]()
+    measured, accelerator = device != CPU, "CUDA" if device == CPU else device.type.upper()
+
+    def column(name: str, where: torch.device | None) -> list[TracedOp]:
+        # One kind of autocast may refuse an op, or the model may name its device. The other column still holds.
+        try:
+            if where is None:
+                return trace_cuda_policy(model, inputs, dtype, loss)
+            return _trace(where, torch.autocast(where.type, dtype), model, inputs, loss)
+        except RuntimeError as error:
+            failures.append(f"Under {name} autocast the pass fails: {error!s:.300}")
+            return []
+
+    cpu, other = column("CPU", CPU), column(accelerator, device if measured else None)
+    if len(failures) == 2:
+        raise ValueError("\n".join(failures))
+    return Policies(cpu, other, measured, accelerator, tuple(failures))
 
 
 def trace_cuda_policy(model: nn.Module, inputs: Any, dtype: torch.dtype, loss: Any = None) -> list[TracedOp]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mini_lib.tree import map_tensors
+from mini_lib.tree import map_tensors, tensors_in
 
 
 def copy_to(device: torch.device, model: nn.Module, batch: Any) -> tuple[nn.Module, Any, Any]:
@@ -20,7 +20,11 @@ def copy_to(device: torch.device, model: nn.Module, batch: Any) -> tuple[nn.Modu
     def moved(tensor: Tensor) -> Tensor:
         return tensor.detach().to(device, copy=True)
 
-    return copy.deepcopy(model).to(device), map_tensors(moved, batch[0]), map_tensors(moved, batch[1])
+    model = getattr(model, "_orig_mod", model)  # the views watch eager ops, which torch.compile would hide
+    # deepcopy refuses an activation that a module has kept from its last forward pass.
+    kept = [value for module in model.modules() for value in vars(module).values()]
+    memo = {id(tensor): moved(tensor) for tensor in tensors_in(kept) if not tensor.is_leaf}
+    return copy.deepcopy(model, memo).to(device), map_tensors(moved, batch[0]), map_tensors(moved, batch[1])
 
 
 def call(model: Callable[..., Any], inputs: Any) -> Any:

@@ -17,6 +17,7 @@ from mini_lib.course.readers_model import call, copy_to
 from mini_lib.course.recomputation import Workload
 from mini_lib.memory import enable_checkpointing
 from mini_lib.pipeline.randomness import UserStream
+from mini_lib.tree import tensors_in
 from mini_lib.wrapping import wrap_forward
 
 LossFn = Callable[[Any, Any], Tensor]
@@ -31,7 +32,7 @@ def training_copy(
     In `eval()` nothing would be recomputed, and an untrained BatchNorm would do nothing.
     """
     check_callable("loss_fn", loss_fn, "F.cross_entropy")
-    model, inputs, target = copy_to(device, model, batch)
+    original, (model, inputs, target) = model, copy_to(device, model, batch)
     for module in model.train().modules():
         # Hugging Face's models fill a cache of keys and values even in training, and a replay would add to it.
         if getattr(config := getattr(module, "config", None), "use_cache", False):
@@ -40,10 +41,10 @@ def training_copy(
         loss_fn = copy.deepcopy(loss_fn).to(device)
     work = Workload(model, Examples(inputs, target), loss_fn)
     with torch.no_grad(), UserStream([device]):
-        return work, _try_forward(work)
+        return work, _try_forward(work, original)
 
 
-def _try_forward(work: Workload) -> Modules:
+def _try_forward(work: Workload, original: nn.Module) -> Modules:
     """Refuses a `loss_fn` that does not suit the model."""
     ran = set()
 
@@ -57,12 +58,19 @@ def _try_forward(work: Workload) -> Modules:
         output = call(work.model, work.batch.inputs)
     mend = "Give a loss_fn that returns one number, such as lambda output, target: output.loss."
     try:
-        loss = work.loss_fn(output, work.batch.targets)
+        with torch.enable_grad():
+            loss = work.loss_fn(output, work.batch.targets)
     except Exception as error:
         given = f"{_describe(output)} and {_describe(work.batch.targets)}"
         raise ValueError(f"loss_fn(output, target) fails on {given}: {error}\n{mend}") from error
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise ValueError(f"loss_fn(output, target) returns {_describe(loss)}. {mend}")
+    theirs = [weight for weight in original.parameters() if weight.requires_grad]
+    if loss.requires_grad and theirs and tensors_in(torch.autograd.grad(loss, theirs, allow_unused=True)):
+        raise ValueError(
+            "loss_fn reads your model's own parameters, but the view trains a copy. "
+            "Work that term out in the model's forward, or leave it out."
+        )
     return {name: module for name, module in work.model.named_modules() if name and module in ran}
 
 

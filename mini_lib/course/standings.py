@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev, variance
 
 from mini_lib.course.contender import Standing
+from mini_lib.course.experiment import Progress
 from mini_lib.course.names import method_name, optimizer_name
 from mini_lib.course.recipe import pipeline_times
 from mini_lib.course.tuning import TRIALS, best_rate
@@ -28,6 +29,11 @@ def within_noise(first: Sequence[float], second: Sequence[float]) -> bool:
     return abs(fmean(first) - fmean(second)) <= t * math.sqrt(one + other)
 
 
+def times_of(run: Progress, steps: Sequence[int]) -> list[float]:
+    """Pipeline time in one unit for every depth: an eighth of the model's work on a batch."""
+    return [time * 8 / run.settings.stages for time in pipeline_times(run.settings, steps)]
+
+
 def ranked_table(standings: Sequence[Standing]) -> list[dict[str, object]]:
     """The best first. There are no ranks until all have finished, and none for a contender that cannot run."""
     ranked, rows = _ranked(standings), []
@@ -46,9 +52,7 @@ def ranked_table(standings: Sequence[Standing]) -> list[dict[str, object]]:
             row["rate"] = (
                 f"{runs[0].settings.rate:g}, tuned" if runs else f"tried {len(standing.trials)} of {TRIALS}"
             )
-        row["pipeline time"] = (
-            round(pipeline_times(runs[0].settings, [runs[0].settings.steps])[0]) if runs else None
-        )
+        row["pipeline time"] = round(times_of(runs[0], [runs[0].settings.steps])[0]) if runs else None
         rows.append(row)
     return rows
 
@@ -71,12 +75,14 @@ def conclusions(standings: Sequence[Standing]) -> list[str]:
     notes = [_verdict(ranked)] if ranked else []
     for each in standings:
         if each.problem:
-            notes.append(f"{each.name} is out of the race: {each.problem}")
-        elif diverged := sum(run.diverged for run in each.runs):
+            notes.append(f"{_quoted(each)} is out of the race: {each.problem}")
+        elif diverged := _diverged(each):
             seeds = f"{diverged} of {len(each.runs)} seeds"
-            notes.append(f"{each.name} diverged on {seeds}, and scores 0 there. Try a lower rate.")
+            notes.append(f"{_quoted(each)} diverged on {seeds}, and scores 0 there. Try a lower rate.")
         if each.runs and each.trials and best_rate(each.trials) in (min(each.trials), max(each.trials)):
-            notes.append(f"{each.name} did best at an end of the rates tried. A rate beyond may be better.")
+            notes.append(
+                f"{_quoted(each)} did best at an end of the rates tried. A rate beyond may be better."
+            )
     if any(each.trials for each in ranked):
         notes.append(f"Each tuned rate is the best of {TRIALS}, on training rows that were held out.")
     if len(ranked) > 1 and any(each.contender.rate is not None for each in ranked):
@@ -88,17 +94,23 @@ def conclusions(standings: Sequence[Standing]) -> list[str]:
 
 def _verdict(ranked: Sequence[Standing]) -> str:
     best, seeds = ranked[0], len(ranked[0].runs)
-    if all(run.diverged for run in best.runs):
-        return "Nobody wins."
+    if _diverged(best):
+        return "Nobody wins, since the best diverged too."
     if len(ranked) == 1:
-        return f"{best.name} ends at {fmean(_scores(best)):.1f}%."
+        return f"{_quoted(best)} ends at {fmean(_scores(best)):.1f}%."
     lead = f"{fmean(_scores(best)) - fmean(_scores(ranked[1])):.1f} points"
     if seeds == 1:
-        return f"{best.name} leads by {lead}, but one seed cannot tell that from noise. Use more."
+        return f"{_quoted(best)} leads by {lead}, but one seed cannot tell that from noise. Use more."
     if level := _level_with(best, ranked):
-        others = " and of ".join(each.name for each in level)
-        return f"No clear winner: {best.name} leads by {lead}, but is within the noise of {others}."
-    return f"{best.name} wins by {lead}, which is beyond the noise of {seeds} seeds."
+        others = " and of ".join(map(_quoted, level))
+        return f"No clear winner: {_quoted(best)} is first, but within the noise of {others}."
+    if _diverged(ranked[1]):
+        return f"{_quoted(best)} wins, and the next best diverged."
+    return f"{_quoted(best)} wins by {lead}, which is beyond the noise of {seeds} seeds."
+
+
+def _quoted(standing: Standing) -> str:
+    return f'"{standing.name}"'  # since a name may have a comma in it
 
 
 def _ranked(standings: Sequence[Standing]) -> list[Standing]:
@@ -112,9 +124,15 @@ def _rank(standing: Standing, ranked: Sequence[Standing]) -> int:
 
 
 def _level_with(standing: Standing, ranked: Sequence[Standing]) -> list[Standing]:
-    return [
-        each for each in ranked if each is not standing and within_noise(_scores(each), _scores(standing))
+    """A diverged seed's 0 is no noise, and would make a spread wide enough to hide any difference."""
+    others = [
+        each for each in ranked if each is not standing and not _diverged(each) and not _diverged(standing)
     ]
+    return [each for each in others if within_noise(_scores(each), _scores(standing))]
+
+
+def _diverged(standing: Standing) -> int:
+    return sum(run.diverged for run in standing.runs)
 
 
 def _scores(standing: Standing) -> list[float]:

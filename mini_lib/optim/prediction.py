@@ -51,7 +51,7 @@ class WeightPredictor:
         rates = self._coming_rates(delay)
         predicted = {}
         for index, group in enumerate(self.optimizer.param_groups):
-            momentum = float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
+            momentum = momentum_of(group)
             reach = sum(rate[index] * momentum**ahead for ahead, rate in enumerate(rates, start=1))
             for parameter in group["params"]:
                 weight, step = parameter.detach(), self.steps.get(parameter)
@@ -82,6 +82,10 @@ class WeightPredictor:
             parameter: step.to(parameter, copy=True) for parameter, step in pairs if step is not None
         }
         self._rates.clear()
+
+
+def momentum_of(group: dict[str, Any]) -> float:
+    return float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
 
 
 def _rates_of(groups: Iterable[dict[str, Any]]) -> list[float]:

@@ -203,7 +203,7 @@ class Pipeline:
             raise ValueError(f"{path} is damaged, and nothing was loaded. Load another copy.") from error
         return content["extra"]
 
-    def start(self) -> bool:
+    def _start(self) -> bool:
         """Start any worker processes, which takes seconds, and do not wait. Returns whether the wait is over."""
         return self._workers.start()
 

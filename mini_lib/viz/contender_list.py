@@ -6,7 +6,7 @@ from typing import Any
 
 import ipywidgets
 import traitlets
-from matplotlib.colors import is_color_like, to_hex
+from matplotlib.colors import is_color_like
 
 from mini_lib.course.contender import Contender
 from mini_lib.course.names import METHOD_LABELS, OPTIMIZER_LABELS, method_name, optimizer_name
@@ -66,7 +66,7 @@ class ContenderList(ipywidgets.VBox):
         )
 
     def _row(self, contender: Contender) -> Any:
-        fields = {"colour": ipywidgets.ColorPicker(value=to_hex(contender.colour), concise=True)}
+        fields = {"colour": ipywidgets.ColorPicker(value=contender.colour, concise=True)}
         for name, menu in self._menus.items():
             fields[name] = ipywidgets.Dropdown(options=menu, value=getattr(contender, name))
         for name in ("name", *NUMBERS):

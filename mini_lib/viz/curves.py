@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator
 
 from mini_lib.course.contender import Contender, Standing
 from mini_lib.course.experiment import Progress
 from mini_lib.course.names import method_name
-from mini_lib.course.recipe import pipeline_times
-from mini_lib.course.standings import settings_of
+from mini_lib.course.standings import settings_of, times_of
 from mini_lib.viz.style import (
     GREY,
     INK,
@@ -30,16 +30,17 @@ from mini_lib.viz.style import (
 COLOURS = (*PALETTE, INK, GREY)
 DASHES = ("-", "--", ":", "-.")
 FAR = 1e6  # a diverging run is cut off here, before it overflows an axis's own arithmetic
-LONGEST_NAME = 36  # characters, in a legend
+LONGEST_NAME = 34  # characters, in a legend
 
 
 def colours_of(contenders: Sequence[Contender]) -> list[str]:
     """Each one's own colour, else its method's if it alone has that method, else the next that is free."""
     by_method = [METHOD_COLOURS.get(method_name(each.remedy)) for each in contenders]
-    taken = {each.colour.upper() for each in contenders}
+    own = [to_hex(each.colour).upper() if each.colour else None for each in contenders]
+    taken = set(own)
     colours = [
-        each.colour or (usual if by_method.count(usual) == 1 and usual not in taken else None)
-        for each, usual in zip(contenders, by_method, strict=True)
+        colour or (usual if by_method.count(usual) == 1 and usual not in taken else None)
+        for colour, usual in zip(own, by_method, strict=True)
     ]
     free = itertools.chain(
         [each for each in COLOURS if each not in {*taken, *colours}], itertools.cycle(COLOURS)
@@ -62,14 +63,10 @@ def curves_figure(standings: Sequence[Standing], steps: int) -> CourseFigure:
     for place, (standing, colour) in enumerate(zip(standings, colours, strict=True)):
         dashes = DASHES[colours[:place].count(colour) % len(DASHES)]
         style: dict[str, Any] = {"color": colour, "linestyle": dashes, "marker": ".", "markersize": 4}
-        name = (
-            standing.name if len(standing.name) <= LONGEST_NAME else f"{standing.name[: LONGEST_NAME - 1]}…"
-        )
-        label = f"{name}: out of the race" if standing.problem else summary(name, standing.runs)
-        handles.append(Line2D([], [], label=literal(label), **style))
+        handles.append(Line2D([], [], label=literal(_label(standing)), **style))
         if seeds := standing.runs:
             scored = max((run.steps for run in seeds), key=len)
-            *times, end = pipeline_times(seeds[0].settings, [*scored, seeds[0].settings.steps])
+            *times, end = times_of(seeds[0], [*scored, seeds[0].settings.steps])
             longest = max(longest, end)
             band(loss, scored, [_mean_losses(run) for run in seeds], style)
             band(gap, scored, [run.gaps for run in seeds], style)
@@ -93,6 +90,15 @@ def curves_figure(standings: Sequence[Standing], steps: int) -> CourseFigure:
     figure.legend(handles=handles, loc="upper center", ncols=2, frameon=False, fontsize=9)
     figure.numbers = lambda: _numbers(standings)
     return figure
+
+
+def _label(standing: Standing) -> str:
+    name = standing.name
+    if len(name) > LONGEST_NAME:  # its end is what tells it from others of its kind
+        name = f"{name[: LONGEST_NAME // 2 - 1]}…{name[-LONGEST_NAME // 2 :]}"
+    if standing.contender.rate is None and standing.runs:
+        name += f" at {standing.runs[0].settings.rate:g}"
+    return f"{name}: out of the race" if standing.problem else summary(name, standing.runs)
 
 
 def summary(name: str, seeds: Sequence[Progress]) -> str:
@@ -120,7 +126,7 @@ def log_scale(axes: Axes, values: Iterable[float], ceiling: float) -> None:
     shown = [value for value in values if 0 < value <= ceiling] or [ceiling / 100, ceiling / 2]
     low, high = min(shown) / 1.5, max(shown) * 1.5
     axes.set_ylim(low, high)
-    axes.set_yscale("log")
+    axes.set_yscale("log", nonpositive="mask")
     axes.minorticks_off()
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=5))
     axes.yaxis.set_major_formatter(FuncFormatter(_short))
@@ -145,17 +151,28 @@ def _numbers(standings: Sequence[Standing]) -> Rows:
         "gap (RMS)",
         "test accuracy (%)",
     )
-    return [
+    trials = [
+        {
+            "contender": each.name,
+            **settings_of(each),
+            "rate": rate,
+            "held-out accuracy in tuning (%)": 100 * score,
+        }
+        for each in standings
+        for rate, score in sorted(each.trials.items())
+    ]
+    curves = [
         {"contender": each.name, "seed": run.settings.seed, **dict(zip(headings, point, strict=True))}
         | settings_of(each)
         for each in standings
         for run in each.runs
         for point in zip(
             run.steps,
-            pipeline_times(run.settings, run.steps),
+            times_of(run, run.steps),
             _mean_losses(run),
             run.gaps,
             percent(run),
             strict=True,
         )
     ]
+    return curves + trials

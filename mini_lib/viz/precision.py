@@ -104,7 +104,7 @@ def _draw_errors(axes: Axes, column: list[list[TracedOp]], errors: list[float | 
 
 
 def _policy_notes(policies: Policies, rows: list[Row]) -> list[str]:
-    notes = [] if rows else ["No op here computes a floating-point result."]
+    notes = [*policies.failures, *([] if rows else ["No op here computes a floating-point result."])]
     if any(len(row.cpu) > 1 for row in rows):
         notes.append(
             f"{len(policies.cpu)} ops share these rows. A row shows all its dtypes, and its worst error."
@@ -140,7 +140,6 @@ def dtype_view(
     device = pick_device(device)
     work, _ = training_copy(model, batch, loss_fn, device)
     inputs, target = work.batch
-    work.model.cpu()  # each trace makes a copy of its own on the device
 
     @functools.cache
     def trace(dtype: torch.dtype) -> Policies:

@@ -129,7 +129,7 @@ def versions_widget() -> Widget:
 def gap_figure(
     trace: Trace, stages: int, steps: int, penalties: Penalties = (), applied: bool = True
 ) -> Figure:
-    """The loss of a run of whole batches, above its gap and its penalty by stage and update. No gap is left white."""
+    """The loss of a run of whole batches, above its gap and its penalty by stage and update. No gap is left blank."""
     figure, (above, middle, below) = new_figure(
         3,
         1,

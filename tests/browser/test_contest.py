@@ -27,12 +27,12 @@ def test_a_reader_races_their_own_optimizer_and_finds_the_result_after_a_restart
     name = widget.locator(".mini-lib-contender").last.get_by_placeholder("automatic")
     name.fill("<mine>")  # in the middle of the run, which goes on
     name.press("Enter")
-    expect(widget).to_contain_text("Muon, stale wins by")
+    expect(widget).to_contain_text('"Muon, stale" wins by')
     expect(widget).to_contain_text("Finished")
     table = widget.locator("table").inner_text()
     assert table.count(", tuned") == 5 and "<mine>" in table
 
     (kept,) = browser.save_restart_reopen(page)
     assert kept.locator("table").inner_text().split() == table.split()
-    expect(kept).to_contain_text("Muon, stale wins by")
+    expect(kept).to_contain_text('"Muon, stale" wins by')
     assert kept.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 800

@@ -104,6 +104,7 @@ class Raising(Remedy):
         ({"optimizer": "lion"}, "optimizer must be one of"),
         ({"optimizer": lambda params: None}, "TypeError"),
         ({"optimizer": lambda params, lr: None}, "must return a torch optimizer"),
+        ({"remedy": "prediction", "optimizer": torch.optim.RMSprop}, "finds none"),
         ({"remedy": Raising}, "KeyError: 'oops'"),
         ({"remedy": Raising, "rate": None}, "KeyError: 'oops'"),
         ({"remedy": Overflowing}, "diverged on 2 of 2 seeds"),
@@ -112,9 +113,20 @@ class Raising(Remedy):
 def test_a_bad_contender_gets_a_message_and_costs_the_others_nothing(contest, bad, complaint):
     good = Contender(rate=0.03, stages=3)
     standings = finish(contest, dataclasses.replace(good, name="bad", **bad), good)
-    assert any(note.startswith("bad ") and complaint in note for note in conclusions(standings))
+    assert any(note.startswith('"bad" ') and complaint in note for note in conclusions(standings))
     assert standings[1].runs[1].losses == pytest.approx(train(good.settings(8, 0.03, 1), contest.task).losses)
     assert list(ranked_table(standings)[0].values())[:2] == [1, "SGD, stale"]
+
+
+def test_a_trial_that_raises_costs_only_its_own_rate(contest):
+    class Brittle(torch.optim.SGD):
+        def step(self):
+            assert self.defaults["lr"] < 0.02
+            super().step()
+
+    (standing,) = finish(contest, Contender(Brittle, stages=3))
+    assert standing.finished and len(standing.trials) == TRIALS
+    assert all((score == 0) == (rate >= 0.02) for rate, score in standing.trials.items())
 
 
 def test_nothing_is_trained_twice(contest):
@@ -170,9 +182,17 @@ def test_the_table_ranks_by_the_mean_and_says_what_is_noise():
         [2, "near", "81.0", "2.0", "#1"],
         [3, "low", "61.0", "1.0", ""],
     ]
-    assert conclusions(field)[0].startswith("No clear winner: top leads by 1.0 points")
-    assert conclusions(field[:2])[0].startswith("top wins by 21.0 points")
+    assert conclusions(field)[0].startswith('No clear winner: "top" is first, but within the noise of "near"')
+    assert conclusions(field[:2])[0].startswith('"top" wins by 21.0 points')
     assert "one seed cannot tell" in conclusions([standing("a", 80), standing("b", 10)])[0]
+
+
+def test_a_diverged_seed_is_not_taken_for_noise():
+    wild = standing("wild", 44, 50)
+    wild.runs.append(Progress(Settings(steps=1, seed=2)).extended([math.nan], 0.1, 0))
+    field = [standing("top", 85, 85.2, 85.4), standing("next", 76, 77, 78), wild]
+    assert conclusions(field)[0].startswith('"top" wins by 8.2 points')
+    assert not any(row["within noise of"] for row in ranked_table(field))
 
 
 def test_nobody_is_ranked_before_all_have_finished():

@@ -4,6 +4,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils import parameters_to_vector
 
 from mini_lib.course.data import batches, fashion_mnist
 from mini_lib.course.experiment import make_optimizer, make_pipeline, train, watch
@@ -33,6 +34,16 @@ def test_a_synchronous_run_is_plain_pytorch_with_warm_up_and_cosine_decay(microb
     assert run.losses == pytest.approx(losses, abs=1e-9)
     assert run.accuracy == pytest.approx((model(test.inputs).argmax(1) == test.targets).float().mean().item())
     assert (run.steps, run.gaps) == ((25, 50, 60), (0, 0, 0))
+
+
+def test_the_gap_is_the_mean_over_the_last_batchs_microbatches():
+    """Of two micro-batches on two stages, the first is one update late and the second is fresh."""
+    settings, task = Settings(method="stale", stages=2, steps=3, microbatches=2), fashion_task()
+    pipe = make_pipeline(settings, task.model(0))
+    path = [parameters_to_vector(pipe.model[:4].parameters()) for _ in pipe.iter_fit(task.batches(3, 0))]
+    assert train(settings).gaps == pytest.approx(
+        [(path[1] - path[0]).square().mean().sqrt().item() / 2], rel=1e-3
+    )
 
 
 def test_watching_does_not_change_a_run():

@@ -135,11 +135,11 @@ def test_ten_thousand_steps_hold_memory_and_descriptors_flat(backend):
 
 def test_start_returns_before_the_workers_are_up_and_they_can_be_stopped_or_used():
     pipe, twin = pipelines(tuple, "shm")
-    assert twin.start() and not pipe.start()
+    assert twin._start() and not pipe._start()
     assert len(workers_of(psutil.Process())) == 2
     pipe.close()
     assert not workers_of(psutil.Process())
     with pipe:
-        assert not pipe.start()
+        assert not pipe._start()
         assert_close(pipe.fit(batches := data()).losses, twin.fit(batches).losses)
-        assert pipe.start()
+        assert pipe._start()

@@ -35,7 +35,7 @@ def test_the_task_the_updates_and_the_seeds_reach_the_runs():
 
 
 def test_a_reader_builds_a_list_and_each_line_can_be_told_apart():
-    widget = remedies_widget([Contender(torch.optim.RMSprop, rate=0.001)])
+    widget = remedies_widget([Contender(torch.optim.RMSprop, rate=0.001, colour=(1, 0, 0))])
     for row, optimizer in enumerate(["sgd", "adam", "adamw", "muon"], start=1):
         widget.contenders.add_button.click()
         fill(widget, row, optimizer=optimizer, rate=f" 0.00{row + 1} ")
@@ -45,7 +45,7 @@ def test_a_reader_builds_a_list_and_each_line_can_be_told_apart():
     assert len({to_hex(line.get_color()) for line in lines}) == 4 and lines[-1].get_color() == "#123456"
     rates = {"RMSprop, stale": 0.001, "Adam, stale": 0.003, "AdamW, stale": 0.004, "<b>$\\x{$</b>": 0.005}
     assert column(widget, "rate") == rates
-    assert column(widget, "pipeline time")["<b>$\\x{$</b>"] == 4 + (3 - 1) / 2
+    assert column(widget, "pipeline time")["<b>$\\x{$</b>"] == round((4 + (3 - 1) / 2) * 8 / 3)
     assert "<b>" not in widget.table.value
 
 
@@ -56,8 +56,13 @@ def test_one_button_tunes_them_all_and_the_files_have_the_rates(tmp_path):
     assert all(rate.endswith(", tuned") for rate in column(widget, "rate").values())
     assert "best of 7" in widget.figure.notes[-1]
     with widget.save(tmp_path / "race")[1].open(encoding="utf-8-sig") as file:
-        saved = {row["contender"]: f"{float(row['rate']):g}, tuned" for row in csv.DictReader(file)}
-    assert saved == column(widget, "rate")
+        rows = list(csv.DictReader(file))
+    raced = {row["contender"]: f"{float(row['rate']):g}" for row in rows if row["seed"]}
+    assert {name: f"{rate}, tuned" for name, rate in raced.items()} == column(widget, "rate")
+    assert sum(not row["seed"] for row in rows) == 3 * 7
+    assert [text.get_text().partition(":")[0] for text in widget.figure.legends[0].texts] == [
+        f"{name} at {rate}" for name, rate in raced.items()
+    ]
 
 
 def test_the_synchronous_runs_cuts_change_its_clock_with_no_training(monkeypatch):
@@ -67,7 +72,7 @@ def test_the_synchronous_runs_cuts_change_its_clock_with_no_training(monkeypatch
     fill(widget, 0, microbatches="1", stages="1")
     after = widget.figure.axes[3].lines[0].get_xydata()
     assert widget.error is None and list(after[:, 1]) == list(before[:, 1])
-    assert list(after[:, 0]) == [1, 2, 3, 4] != list(before[:, 0])
+    assert list(after[:, 0]) == [8, 16, 24, 32] != list(before[:, 0])
 
 
 @pytest.mark.parametrize("stopped", [False, True])
@@ -93,7 +98,7 @@ def test_a_new_name_does_not_end_a_run_nor_start_a_stopped_one(stopped):
 def test_whatever_is_typed_gets_a_message_and_the_others_race(typed):
     widget = remedies_widget([Contender(rate=0.01, name="typed"), Contender("adam", rate=0.01)])
     fill(widget, 0, rate=typed, momentum=typed, stages=typed, microbatches=typed)
-    assert any(note.startswith("typed is out of the race") for note in apply(widget, seeds=1).notes)
+    assert any(note.startswith('"typed" is out of the race') for note in apply(widget, seeds=1).notes)
     assert column(widget, "rank") == {"Adam, stale": 1, "typed": None}
 
 

@@ -24,7 +24,7 @@ def test_the_settings_reach_the_figure():
     figure = next(compare(["adam"], ["synchronous", "stale"], 4, 0.01, 0.9, seeds=2, microbatches=1))()
     assert [label.partition(":")[0] for label in legend(figure)] == ["Adam, synchronous", "Adam, stale"]
     flushed, unflushed = (line.get_xdata()[-1] for line in figure.axes[3].lines)
-    assert unflushed == 2 + (4 - 1) < flushed
+    assert unflushed == (2 + (4 - 1)) * 8 / 4 < flushed
 
 
 @pytest.mark.parametrize("as_option", [False, True])
