@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.lines import Line2D
+from matplotlib.patches import Polygon
 from matplotlib.ticker import FuncFormatter, LogLocator
 
 from mini_lib.course.contender import Contender, Standing
@@ -69,7 +70,7 @@ def curves_figure(standings: Sequence[Standing], steps: int) -> CourseFigure:
             *times, end = times_of(seeds[0], [*scored, seeds[0].settings.steps])
             longest = max(longest, end)
             band(loss, scored, [_mean_losses(run) for run in seeds], style)
-            band(gap, scored, [run.gaps for run in seeds], style)
+            band(gap, scored, [[size or math.nan for size in run.gaps] for run in seeds], style)
             band(accuracy, scored, [percent(run) for run in seeds], style)
             band(timed, times, [percent(run) for run in seeds], style)
 
@@ -115,10 +116,16 @@ def percent(run: Progress) -> list[float]:
 
 def band(axes: Axes, x: Sequence[float], seeds: Sequence[Sequence[float]], style: dict[str, Any]) -> None:
     padded = np.array([[*values, *[math.nan] * (len(x) - len(values))] for values in seeds])
-    curves = np.ma.masked_invalid(padded).clip(max=FAR)
-    axes.plot(x, curves.mean(0), **style)
-    if len(seeds) > 1 and len(x):
-        axes.fill_between(x, curves.min(0), curves.max(0), color=style["color"], alpha=0.18, linewidth=0)
+    finite = np.isfinite(padded)  # a seed that has diverged drops out
+    curves, left = np.where(finite, padded.clip(max=FAR), np.nan), finite.any(0)
+    curves, x = curves[:, left], np.array(x)[left].tolist()
+    axes.plot(x, np.nanmean(curves, 0), **style)
+    if len(seeds) > 1 and x:  # `fill_between` is much slower
+        outline = [
+            *zip(x, np.nanmin(curves, 0), strict=True),
+            *zip(x[::-1], np.nanmax(curves, 0)[::-1], strict=True),
+        ]
+        axes.add_artist(Polygon(outline, color=style["color"], alpha=0.18, linewidth=0))
 
 
 def log_scale(axes: Axes, values: Iterable[float], ceiling: float) -> None:
@@ -126,7 +133,7 @@ def log_scale(axes: Axes, values: Iterable[float], ceiling: float) -> None:
     shown = [value for value in values if 0 < value <= ceiling] or [ceiling / 100, ceiling / 2]
     low, high = min(shown) / 1.5, max(shown) * 1.5
     axes.set_ylim(low, high)
-    axes.set_yscale("log", nonpositive="mask")
+    axes.set_yscale("log")
     axes.minorticks_off()
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=5))
     axes.yaxis.set_major_formatter(FuncFormatter(_short))

@@ -16,6 +16,7 @@ from PIL import Image
 
 from mini_lib.course.device import device_name
 from mini_lib.viz.caption import with_caption
+from mini_lib.viz.stamps import StampingRenderer
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness, and two of Tol's.
 BLUE, SKY, GREEN = "#0072B2", "#56B4E9", "#009E73"
@@ -128,9 +129,9 @@ def pin_labels(axes: Axes, left: float, below: float = 0.3) -> None:
 
 def to_png(figure: Figure, caption: Sequence[str] = ()) -> bytes:
     """The figure as a PNG, above its caption and its device. It is drawn once, where `savefig` would draw twice."""
-    renderer = _renderer(
-        round(figure.bbox.width), round(figure.bbox.height), figure.dpi, threading.get_ident()
-    )
+    kind = StampingRenderer if caption else RendererAgg  # only a widget draws the same texts over and over
+    width, height = round(figure.bbox.width), round(figure.bbox.height)
+    renderer = _renderer(kind, width, height, figure.dpi, threading.get_ident())
     renderer.clear()
     figure.draw(renderer)
     picture, png = Image.fromarray(np.asarray(renderer.buffer_rgba())).convert("RGB"), io.BytesIO()
@@ -140,9 +141,9 @@ def to_png(figure: Figure, caption: Sequence[str] = ()) -> bytes:
 
 
 @functools.lru_cache(maxsize=8)
-def _renderer(width: int, height: int, dpi: float, thread: int) -> RendererAgg:
+def _renderer(kind: type[RendererAgg], width: int, height: int, dpi: float, thread: int) -> RendererAgg:
     """matplotlib remembers the size of each text for each renderer, so using one again draws faster."""
-    return RendererAgg(width, height, dpi)
+    return kind(width, height, dpi)
 
 
 def dtype_colour(dtype: object) -> str:

@@ -1,0 +1,46 @@
+"""A renderer that draws each text once. Glyphs are half of a redraw, and most are those of the last picture."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.backends.backend_agg import RendererAgg
+from matplotlib.font_manager import FontProperties
+from PIL import Image
+
+
+class StampingRenderer(RendererAgg):
+    def draw_text(
+        self,
+        gc: Any,
+        x: float,
+        y: float,
+        s: str,
+        prop: Any,
+        angle: float,
+        ismath: Any = False,
+        mtext: Any = None,
+    ) -> None:
+        if ismath:
+            super().draw_text(gc, x, y, s, prop, angle, ismath, mtext)
+            return
+        (column, x), (row, y) = divmod(x, 1), divmod(y, 1)
+        stamp, right, down = _stamp(s, prop.copy(), angle, tuple(gc.get_rgb()), self.dpi, x, y)
+        self.draw_image(gc, column + right, self.height - row - down, stamp)
+
+
+@functools.lru_cache(maxsize=1024)
+def _stamp(text: str, font: FontProperties, angle: float, colour: Any, dpi: float, x: float, y: float) -> Any:
+    """The text as an image, bottom row first, and where its lower left corner lies from the text's first pixel."""
+    width, height, _ = RendererAgg(1, 1, dpi).get_text_width_height_descent(text, font, False)
+    reach = [
+        math.ceil(abs(width * part(math.radians(angle))) + 2 * height) + 4 for part in (math.cos, math.sin)
+    ]
+    sheet = RendererAgg(2 * reach[0], 2 * reach[1], dpi)
+    sheet.draw_text(sheet.new_gc(), reach[0] + x, reach[1] + y, text, font, angle)
+    ink = np.asarray(sheet.buffer_rgba())[..., 3]
+    left, top, right, bottom = Image.fromarray(ink).getbbox() or (0, 0, 1, 1)
+    stamp = np.full((bottom - top, right - left, 4), 255 * np.array(colour))
+    stamp[..., 3] *= ink[top:bottom, left:right][::-1] / 255
+    return stamp.round().astype(np.uint8), left - reach[0], bottom - reach[1]
