@@ -47,20 +47,14 @@ class Ensemble:
             loss, gaps = self._update(measure_gaps=self.step == last)
             losses.append(loss)
             yield
-        longer = map(
-            Progress.extended,
-            self.progress,
-            torch.stack(losses, 1).tolist(),
-            self._accuracies(),
-            gaps.tolist(),
-        )
+        by_member = torch.stack(losses, 1).tolist()
+        longer = map(Progress.extended, self.progress, by_member, self._accuracies(), gaps.tolist())
         self.progress = [old if old.diverged else new for old, new in zip(self.progress, longer, strict=True)]
 
     def _make_stacks(self, shared: Settings, rows: slice) -> dict[int, Stack]:
         stacks, models = {}, [self.models[member.seed] for member in self.members[rows]]
-        for stage, (start, end) in enumerate(
-            pairwise([0, *accumulate(shared.layers_per_stage(len(self.model)))])
-        ):
+        ends = accumulate(shared.layers_per_stage(len(self.model)), initial=0)
+        for stage, (start, end) in enumerate(pairwise(ends)):
             weights = {}
             for name, _ in self.model[start:end].named_parameters():
                 stacked = torch.stack([_flip(model.get_parameter(name).detach()) for model in models])
@@ -71,24 +65,19 @@ class Ensemble:
 
     def _update(self, measure_gaps: bool) -> tuple[Tensor, Tensor]:
         """Returns each member's loss and, if asked, its mean gap on stage 0."""
-        count, total, gaps = (
-            default_count(self.task.loss_fn),
-            torch.zeros_like(self.units),
-            torch.zeros_like(self.units),
-        )
+        count, microbatches = default_count(self.task.loss_fn), self.members[0].microbatches
+        total, gaps = torch.zeros_like(self.units), torch.zeros_like(self.units)
         by_seed = [
-            cut(batches[self.step], self.members[0].microbatches, 1, count, training=True).replicas[0]
+            cut(batches[self.step], microbatches, 1, count, training=True).replicas[0]
             for batches in self.batches.values()
         ]
         for same_place in zip(*by_seed, strict=True):
             parts = dict(zip(self.batches, same_place, strict=True))
             inputs, targets, (share, *other_shares) = zip(*(parts[m.seed] for m in self.members), strict=True)
-            if len(by_seed[0]) != self.members[0].microbatches or not share or set(other_shares) - {share}:
-                raise ValueError(
-                    "These runs' batches do not cut into like micro-batches. Use `train` on each."
-                )
+            if len(by_seed[0]) != microbatches or not share or set(other_shares) - {share}:
+                raise ValueError("These batches do not cut into like micro-batches. Use `train`.")
             if measure_gaps:
-                gaps += self._gaps() / len(by_seed[0])
+                gaps += self._gaps() / microbatches
             total += self._learn(torch.stack(inputs), torch.stack(targets), share)
         self.step += 1
         return total, gaps
@@ -124,12 +113,8 @@ class Ensemble:
         weights = self._joined([stack.weights for _, stacks in self.cohorts for stack in stacks.values()])
         inputs, targets = self.task.scored
         self.model.eval()
-        scores = [
-            accuracy(
-                self._forward({name: weight[member] for name, weight in weights.items()}, inputs), targets
-            )
-            for member in range(len(self.members))
-        ]
+        each = ({name: stack[row] for name, stack in weights.items()} for row in range(len(self.members)))
+        scores = [accuracy(self._forward(own, inputs), targets) for own in each]
         self.model.train()
         return scores
 
