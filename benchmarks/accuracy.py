@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.harness import Row, ratios
 from mini_lib.course.experiment import Progress, train
-from mini_lib.course.recipe import time_to_reach, with_microbatches
+from mini_lib.course.recipe import BEST_ASYNCHRONOUS, time_to_reach, with_microbatches
 from mini_lib.course.settings import METHODS, Settings
 from mini_lib.course.sweep import sweep
 from mini_lib.course.tasks import Task, fashion_task, text_task
@@ -52,11 +52,13 @@ class Study:
     finalists: int  # the best candidates on seed 0, which are tried again
     further_seeds: range
     every: int  # updates between scorings of a final run
-    held_to_targets: bool
+    recipe: Settings | None = None  # is held to the targets; else the winner of the search is reported
 
 
-FASHION = Study("Fashion-MNIST", fashion_task, fashion_candidates, 8, range(1, 5), 10, held_to_targets=True)
-TEXT = Study("Transformer", text_task, text_candidates, 3, range(1, 3), 20, held_to_targets=False)
+FASHION = Study(
+    "Fashion-MNIST", fashion_task, fashion_candidates, 8, range(1, 5), 10, recipe=BEST_ASYNCHRONOUS
+)
+TEXT = Study("Transformer", text_task, text_candidates, 3, range(1, 3), 20)
 
 
 def run(device: torch.device) -> list[Row]:
@@ -70,7 +72,8 @@ def rows_of(study: Study, device: torch.device) -> Iterator[Row]:
         winners.append(next(iter(final_round.items())))
         for settings in best_of_each_kind(first_round):
             yield Row(f"{study.name}, held out: {describe(settings)}", [100 * first_round[settings]], "%")
-    (flushing, held_out), (unflushed, _) = winners
+    (flushing, held_out), (winner, _) = winners
+    unflushed = study.recipe or winner
     target = math.floor(100 * held_out - 2) / 100
 
     task = study.task(device=device)
@@ -83,10 +86,11 @@ def rows_of(study: Study, device: torch.device) -> Iterator[Row]:
     recipe = dataclasses.replace(unflushed, microbatches=MICROBATCHES)
     # A delay of 1 is nearer to none than to 7, so the synchronous rate and momentum may suit it better.
     borrowed = dataclasses.replace(recipe, rate=flushing.rate, momentum=flushing.momentum)
-    for settings in (unflushed, recipe, borrowed):
+    cut_winner = dataclasses.replace(winner, microbatches=MICROBATCHES)
+    for settings in dict.fromkeys([unflushed, recipe, borrowed, cut_winner]):
         runs = tested(settings)
         yield from summarize(study, runs, target)
-        yield from compare(study, runs, baseline, target, study.held_to_targets and settings is recipe)
+        yield from compare(study, runs, baseline, target, study.recipe is not None and settings == recipe)
 
 
 def tune(study: Study, synchronous: bool, device: torch.device) -> list[dict[Settings, float]]:

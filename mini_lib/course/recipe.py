@@ -9,7 +9,7 @@ from mini_lib.course.experiment import Progress
 from mini_lib.course.settings import Settings
 from mini_lib.schedule import Costs, make_schedule, simulate
 
-# The winners on held-out rows of Fashion-MNIST. `benchmarks/accuracy.py` repeats the search.
+# From the search in `benchmarks/accuracy.py`, on held-out rows of Fashion-MNIST. The second is one of several that tie.
 BEST_SYNCHRONOUS = Settings("muon", "synchronous", rate=0.01, momentum=0.8)
 BEST_ASYNCHRONOUS = Settings("muon", "prediction", rate=0.005, momentum=0.9)
 
