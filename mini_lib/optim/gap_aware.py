@@ -97,7 +97,7 @@ class GapAware(Remedy):
                 torch._foreach_mul_([parameter.grad for parameter in parameters], trust)
             if self.penalize == "update" or group.get("weight_decay"):
                 for parameter, kept in zip(parameters, trust, strict=True):
-                    self._forfeit(parameter, (1 - kept).mul_(arrival.share))
+                    self._add_penalty(parameter, (1 - kept).mul_(arrival.share))
 
     def _trust(self, arrival: Arrival) -> list[Trust]:
         found = []
@@ -132,7 +132,7 @@ class GapAware(Remedy):
     def step(
         self, closure: Callable[[], Any] | None = None, *, steps_out: dict[Tensor, Tensor] | None = None
     ) -> Any:
-        """Take the inner optimizer's step, less what is forfeit. `steps_out` receives u by parameter."""
+        """Take the inner optimizer's step, less the penalties. `steps_out` receives u by parameter."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -150,28 +150,28 @@ class GapAware(Remedy):
             torch._foreach_sub_(moves, group["params"])
             self._history(group).record(moves, group)
             for parameter, move in zip(group["params"], moves, strict=True):
-                if self.penalize == "update" and parameter in self.forfeit:
-                    parameter.addcmul_(move, self.forfeit[parameter])
+                if self.penalize == "update" and parameter in self.penalties:
+                    parameter.addcmul_(move, self.penalties[parameter])
                 if steps_out is not None:
                     steps_out[parameter] = move.div_(float(group["lr"]))
-        self.forfeit.clear()
+        self.penalties.clear()
         return loss
 
-    # The inner optimizer applies the whole weight decay. These two take back the forfeit part, which
+    # The inner optimizer applies the whole weight decay. These two take back the penalized part, which
     # leaves decay / G, and exactly the inner optimizer's result where G = 1.
 
     def _reduce_coupled_decay(self, group: dict[str, Any]) -> None:
         if decay := self._decay(group, decoupled=False):
             for parameter in group["params"]:
-                if parameter in self.forfeit and parameter.grad is not None:
+                if parameter in self.penalties and parameter.grad is not None:
                     sign = 1 if group.get("maximize") else -1
-                    parameter.grad.addcmul_(parameter, self.forfeit[parameter], value=sign * decay)
+                    parameter.grad.addcmul_(parameter, self.penalties[parameter], value=sign * decay)
 
     def _restore_decoupled_decay(self, group: dict[str, Any], before: list[Tensor]) -> None:
         if decay := self._decay(group, decoupled=True):
             for parameter, weight in zip(group["params"], before, strict=True):
-                if parameter in self.forfeit and parameter.grad is not None:
-                    parameter.addcmul_(weight, self.forfeit[parameter], value=float(group["lr"]) * decay)
+                if parameter in self.penalties and parameter.grad is not None:
+                    parameter.addcmul_(weight, self.penalties[parameter], value=float(group["lr"]) * decay)
 
     def _decay(self, group: dict[str, Any], decoupled: bool) -> float:
         always_decoupled = isinstance(self.inner, (torch.optim.Adafactor, torch.optim.Muon))

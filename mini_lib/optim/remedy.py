@@ -43,9 +43,9 @@ class Remedy(Optimizer):
                 f"got a {type(optimizer).__name__}."
             )
         self.inner = optimizer
-        # The part of the coming update that its stale gradients forfeit, by parameter. A fresh gradient
+        # The part of the coming update that its stale gradients lose, by parameter. A fresh gradient
         # adds nothing, so micro-batches and replicas combine by a plain sum.
-        self.forfeit: dict[Tensor, Any] = {}
+        self.penalties: dict[Tensor, Any] = {}
         super().__setstate__({})  # torch's hooks, without a second set of parameter groups
 
     param_groups = property(lambda self: self.inner.param_groups)
@@ -70,7 +70,7 @@ class Remedy(Optimizer):
         return gradient
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        self.forfeit.clear()
+        self.penalties.clear()
         return self.inner.step(closure) if closure else self.inner.step()  # a short optimizer may take none
 
     @contextmanager
@@ -142,11 +142,11 @@ class Remedy(Optimizer):
                 corrected * scale if arrival.loss_scale == 1 else corrected * scale + 0 * weight.grad
             )
 
-    def _forfeit(self, parameter: Tensor, part: Tensor | float) -> None:
-        self.forfeit[parameter] = self.forfeit[parameter] + part if parameter in self.forfeit else part
+    def _add_penalty(self, parameter: Tensor, part: Tensor | float) -> None:
+        self.penalties[parameter] = self.penalties[parameter] + part if parameter in self.penalties else part
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.forfeit.clear()
+        self.penalties.clear()
         self.inner.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

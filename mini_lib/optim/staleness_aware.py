@@ -14,13 +14,13 @@ class StalenessAware(Remedy):
 
     def _penalize(self, arrival: Arrival) -> None:
         for parameter in parameters_of(self):
-            self._forfeit(parameter, arrival.share * arrival.delay / (1 + arrival.delay))
+            self._add_penalty(parameter, arrival.share * arrival.delay / (1 + arrival.delay))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        forfeit = max(self.forfeit.values(), default=0)  # the same for every parameter
+        penalty = max(self.penalties.values(), default=0)  # the same for every parameter
         rates = [group["lr"] for group in self.param_groups]
         for group in self.param_groups:
-            group["lr"] = group["lr"] * (1 - forfeit)
+            group["lr"] = group["lr"] * (1 - penalty)
         try:
             return super().step(closure)
         finally:

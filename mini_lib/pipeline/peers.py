@@ -95,7 +95,7 @@ class Peers:
     def join_replicas(self, number: int) -> Task[None]:
         """Shares are of the whole batch, so the sum of the replicas' gradients is their mean over it."""
         parameters, remedy = self.stage.weights.trainable, self.stage.updater.remedy
-        forfeit = remedy.forfeit if remedy else {}
+        forfeit = remedy.penalties if remedy else {}
         own = [parameter.grad for parameter in parameters] + [
             forfeit.get(parameter) for parameter in parameters
         ]

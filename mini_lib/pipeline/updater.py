@@ -103,7 +103,7 @@ class Updater:
         for parameter in self.parameters:
             parameter.grad = None
         if self.remedy:
-            self.remedy.forfeit.clear()
+            self.remedy.penalties.clear()
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: part.state_dict() for name, part in self._torch_parts().items()}

@@ -60,8 +60,8 @@ class Update(NamedTuple):
     state: int = 0
     scratch: int = 0  # during a step
     scratch_kept: float = 0  # the part of that which it holds for all layers at once
-    penalty: int = 0  # scratch while a remedy handles a stale gradient
-    forfeit: int = 0  # what the remedy then keeps until the step
+    remedy_scratch: int = 0  # while a remedy handles a stale gradient
+    penalties: int = 0  # what the remedy then keeps until the step
 
 
 class Flow(NamedTuple):
@@ -218,21 +218,21 @@ def _step(weights: Sequence[Tensor], make: MakeOptimizer, device: torch.device) 
             "optimizer must return a torch optimizer, as lambda params: SGD(params, lr=0.1) does."
         )
     optimizer.step()  # the first step makes the state
-    penalty = MemoryMeter(dict, device)
+    remedy_scratch = MemoryMeter(dict, device)
     if isinstance(optimizer, Remedy):
         gradients, copies = [weight.grad for weight in weights], [w.detach().clone() for w in weights]
         optimizer.zero_grad()
-        with penalty, optimizer.stale(copies):
+        with remedy_scratch, optimizer.stale(copies):
             for weight, gradient in zip(weights, gradients, strict=True):
                 weight.grad = gradient
-    forfeit = sum(_storages(tensors_in(getattr(optimizer, "forfeit", None))).values())
+    penalties = sum(_storages(tensors_in(getattr(optimizer, "penalties", None))).values())
     with MemoryMeter(dict, device) as meter:
         optimizer.step()
     start = now(device)
     optimizer.step()
     seconds = now(device) - start
     state = sum(_storages(tensors_in(optimizer.state_dict())).values())
-    return Update(seconds, state, meter.log().peak, 0, penalty.log().peak, forfeit)
+    return Update(seconds, state, meter.log().peak, 0, remedy_scratch.log().peak, penalties)
 
 
 def _stand_in(weight: Tensor) -> Tensor:

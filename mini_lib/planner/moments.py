@@ -113,7 +113,7 @@ def _held(stages: list[Progress], index: int, number: int, asynchronous: bool) -
         "frozen stash": older_loans,
         "gradients": own.has_gradients,
         "borrowed gradients": own.has_gradients and not asynchronous,  # otherwise each goes back at once
-        "forfeit": own.has_stale_gradients,
+        "penalties": own.has_stale_gradients,
         "graph": len(own.graphs - {number}),
         "buffers": len(own.replays & own.in_flight),
         "forks": deferred,
@@ -153,7 +153,7 @@ def _work(event: Event, own: Progress, replay: bool, split: bool) -> Iterator[di
         yield {"graph": not replay, "gradients": 1}
         yield {"backward": 1}
         yield {"gradients": 1, "largest gradient": 1, "output": 1, "input gradient": 1}
-        yield {"gradients": 1, "penalty": 1, "output": 1, "input gradient": 1}
+        yield {"gradients": 1, "remedy scratch": 1, "output": 1, "input gradient": 1}
     else:
         yield {"accumulating backward" if own.has_gradients else "backward": 1}
 

@@ -60,8 +60,8 @@ def _grow_weights(layers: list[Layer], start: int) -> Iterator[dict[str, float]]
             "lent stash": sum(weight.gradient for weight in tied if weight.users[-1] > index),
             "buffers": sums["buffers"],
             "optimizer state": sums["state"],
-            "penalty": sums["penalty"],
-            "forfeit": sums["forfeit"],
+            "remedy scratch": sums["remedy_scratch"],
+            "penalties": sums["penalties"],
             "step": sums["scratch_kept"] + scratch,
             "step seconds": sums["seconds"],
         }
