@@ -1,4 +1,4 @@
-"""Report versions, devices and native dtypes, and check a GPU's results against the CPU's."""
+"""Report versions, devices and native dtypes, and check the library against plain PyTorch."""
 
 import argparse
 import platform
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     checked = [torch.device("cpu"), *gpus] if arguments.check_cpu else gpus
     for device in checked:
-        print(f"Self-check on {device}", flush=True)
+        print(f"Self-check on {device}, against plain PyTorch in float64 on the CPU", flush=True)
         for name, check in CHECKS.items():
             try:
                 _row(name, f"ok: {check(device)}")

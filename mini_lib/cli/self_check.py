@@ -1,6 +1,11 @@
-"""The doctor's checks. Each runs on a device, says how near it came to the CPU's result, or raises."""
+"""The doctor's checks. Each runs the library on a device, and says how near it came to a reference, or raises.
+
+The reference for numbers is plain PyTorch in float64 on the CPU. It runs none of the library, and none of the
+float32 and half-precision kernels that training uses, so the checks can fail on the CPU too.
+"""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 
 import torch
@@ -13,6 +18,7 @@ from mini_lib.memory import MemoryMeter, reference_peak
 from mini_lib.precision import best_half_dtype, native_half_dtypes
 
 CPU = torch.device("cpu")
+LIMITS = {torch.float64: 1e-9, torch.float32: 1e-4}  # relative errors that rounding explains
 
 
 class Mismatch(Exception):
@@ -20,73 +26,78 @@ class Mismatch(Exception):
 
 
 def check_training(device: torch.device) -> str:
-    """Five updates of a two-stage pipeline, against a plain loop on the CPU."""
-    plain, inputs, targets = _problem(CPU, torch.float64)
-    model = _problem(CPU, torch.float64)[0]
+    """How far five updates of a two-stage pipeline move the weights."""
     sgd = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
-    with Pipeline(model, 2, F.cross_entropy, sgd, schedule="1f1b", microbatches=4, devices=device) as pipe:
-        pipe.fit([(inputs, targets)] * 5)
-    optimizer = sgd(plain.parameters())
+    plain, inputs, targets = _problem()
+    start, optimizer = _flatten(plain.parameters()), sgd(plain.parameters())
     for _ in range(5):
         optimizer.zero_grad()
         _backward(plain, inputs, targets)
         optimizer.step()
-    return _compare("weights", model.parameters(), plain.parameters(), 1e-9)
+
+    found = []
+    for dtype, limit in LIMITS.items():
+        model, inputs, targets = _problem(CPU, dtype)
+        with Pipeline(
+            model, 2, F.cross_entropy, sgd, schedule="1f1b", microbatches=4, devices=device
+        ) as pipe:
+            pipe.fit([(inputs, targets)] * 5)
+        moved, expected = (_flatten(each.parameters()) - start for each in (model, plain))
+        found.append(_compare("updates", dtype, moved, expected, limit))
+    return "; ".join(found)
 
 
 def check_meter(device: torch.device) -> str:
-    """The meter's peak for one step, against the device's allocator and the same step on the CPU."""
+    """The meter's peak for one step, against the device's allocator."""
+    model, inputs, targets = _problem(device, torch.float32, rows=8192)
 
-    def peaks(device: torch.device) -> tuple[int, int]:
-        model, inputs, targets = _problem(device, rows=8192)
+    def step() -> None:
+        F.cross_entropy(model(inputs), targets).backward()
+        model.zero_grad()
 
-        def step() -> None:
-            _backward(model, inputs, targets)
-            model.zero_grad()
-
-        step()  # a maths library takes its workspace at the first call
-        with MemoryMeter.of(model) as meter:
-            step()
-        log = meter.log()
-        return log.peak - log.total[0], reference_peak(step, device)
-
-    (metered, allocated), (on_cpu, _) = peaks(device), peaks(CPU)
-    found = f"peak {metered:,} bytes; the allocator says {allocated:,}, and the meter on the CPU {on_cpu:,}"
-    if max(abs(metered - allocated), abs(metered - on_cpu)) > 0.02 * metered:
+    step()  # a maths library takes its workspace at the first call
+    with MemoryMeter.of(model) as meter:
+        step()
+    log = meter.log()
+    metered, allocated = log.peak - log.total[0], reference_peak(step, device)
+    found = f"peak {metered:,} bytes; the allocator says {allocated:,}"
+    if abs(metered - allocated) > 0.02 * allocated:
         raise Mismatch(found)
     return found
 
 
 def check_offload(device: torch.device) -> str:
-    """Gradients with recomputation and offloading, and on a GPU the memory that offloading frees."""
-    peaks = {}
-    for offload in (False, True):
-        model, inputs, targets = _problem(device, torch.float64, rows=2048)
-        for layer in model:
-            enable_checkpointing(layer, offload)
+    """Recomputation, and on a GPU offloading too, must each free memory and keep the gradients."""
+    ways = ["kept", "recomputed"] if device == CPU else ["kept", "recomputed", "offloaded"]
+    expected, peaks = _backward(*_problem(rows=2048)), []
+    for way in ways:
+        model, inputs, targets = _problem(device, rows=2048)
+        if way != "kept":
+            for layer in model:
+                enable_checkpointing(layer, way == "offloaded")
         with MemoryMeter.of(model) as meter:
             gradients = _backward(model, inputs, targets)
-        peaks[offload] = meter.log().peak_of("activations")
-    found = _compare("gradients", gradients, _backward(*_problem(CPU, torch.float64, rows=2048)), 1e-9)
-    if device == CPU:
-        return found
-    found += f"; activations go from {peaks[False]:,} to {peaks[True]:,} bytes"
-    if peaks[True] >= peaks[False]:
+        found = _compare("gradients", torch.float64, gradients, expected, LIMITS[torch.float64])
+        peaks.append(meter.log().peak_of("activations"))
+    found += "; bytes of activations: " + ", ".join(
+        f"{n:,} {way}" for n, way in zip(peaks, ways, strict=True)
+    )
+    if any(after >= before for before, after in itertools.pairwise(peaks)):
         raise Mismatch(found)
     return found
 
 
 def check_autocast(device: torch.device) -> str:
-    """Outputs in each native format, against float32 on the CPU."""
-    plain, inputs, _ = _problem(CPU)
-    found = []
+    """Outputs in each native half-precision format."""
+    plain, inputs, _ = _problem()
+    expected, found = _flatten([plain(inputs)]), []
     for dtype in native_half_dtypes(device) or [best_half_dtype(device)]:
-        model, name = _problem(device)[0], str(dtype).removeprefix("torch.")
+        model, inputs, _ = _problem(device, torch.float32)
         enable_autocast(model, dtype=dtype)
-        output = model(inputs.to(device))
+        output = model(inputs)
         if output.dtype != dtype:
-            raise Mismatch(f"autocast to {name} gave {output.dtype}")
-        found.append(_compare(f"{name} outputs", [output], [plain(inputs)], 4 * torch.finfo(dtype).eps))
+            raise Mismatch(f"autocast to {dtype} gave {output.dtype}")
+        found.append(_compare("outputs", dtype, _flatten([output]), expected, 4 * torch.finfo(dtype).eps))
     return "; ".join(found)
 
 
@@ -99,7 +110,7 @@ CHECKS: dict[str, Callable[[torch.device], str]] = {
 
 
 def _problem(
-    device: torch.device, dtype: torch.dtype = torch.float32, rows: int = 64
+    device: torch.device = CPU, dtype: torch.dtype = torch.float64, rows: int = 64
 ) -> tuple[nn.Sequential, Tensor, Tensor]:
     """The same model, inputs and targets at every call."""
     with seeded(0):
@@ -108,17 +119,19 @@ def _problem(
     return model.to(device, dtype), inputs.to(device, dtype), targets.to(device)
 
 
-def _backward(model: nn.Module, inputs: Tensor, targets: Tensor) -> list[Tensor]:
+def _backward(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+    """Returns all the gradients."""
     F.cross_entropy(model(inputs), targets).backward()
-    return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    return _flatten(torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters())
 
 
-def _compare(what: str, actual: Iterable[Tensor], expected: Iterable[Tensor], limit: float) -> str:
-    got, wanted = (
-        torch.cat([x.detach().cpu().double().flatten() for x in side]) for side in (actual, expected)
-    )
-    error = ((got - wanted).norm() / wanted.norm()).item()
-    found = f"{what} differ from plain PyTorch on the CPU by {error:.1e} (limit {limit:.1e})"
+def _flatten(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
+
+
+def _compare(what: str, dtype: torch.dtype, actual: Tensor, expected: Tensor, limit: float) -> str:
+    error = ((actual - expected).norm() / expected.norm()).item()
+    found = f"{str(dtype).removeprefix('torch.')} {what} are off by {error:.1e} (limit {limit:.1e})"
     if not error <= limit:  # written so that NaN fails
         raise Mismatch(found)
     return found

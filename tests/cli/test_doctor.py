@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from mini_lib.cli import doctor, self_check
 from mini_lib.wrapping import wrap_forward
@@ -56,15 +57,21 @@ def with_another_loss(model, stages, loss_fn, *args, pipeline=self_check.Pipelin
     return pipeline(model, stages, lambda *pair: 1.001 * loss_fn(*pair), *args, **kwargs)
 
 
+def with_stale_weights(*args, pipeline=self_check.Pipeline, **kwargs):
+    return pipeline(*args, **kwargs | {"schedule": "async"})
+
+
 @pytest.mark.parametrize(
     ("check", "name", "fault"),
     [
         ("training", "Pipeline", with_another_loss),
+        ("training", "Pipeline", with_stale_weights),
         (
             "memory meter",
             "reference_peak",
             lambda *args, real=self_check.reference_peak: real(*args) * 21 // 20,
         ),
+        ("offload", "enable_checkpointing", lambda module, offload: None),
         ("offload", "enable_checkpointing", scaled_by(1.0001, self_check.enable_checkpointing)),
         ("autocast", "enable_autocast", lambda module, dtype: None),
         ("autocast", "enable_autocast", scaled_by(1.1, self_check.enable_autocast)),
@@ -77,6 +84,17 @@ def test_each_check_notices_a_fault(report, monkeypatch, check, name, fault):
     status, text = report("--check-cpu")
     assert status == 1
     assert f"{check:<14}FAILED: Mismatch" in text and "ok: ran" in text
+
+
+def test_a_faulty_float32_kernel_is_noticed(report, monkeypatch):
+    """A reference in float32 would share the fault, and a pipeline in float64 would never meet it."""
+    linear = F.linear
+    monkeypatch.setattr(
+        F, "linear", lambda x, *rest: linear(x, *rest) * (1.001 if x.dtype == torch.float32 else 1)
+    )
+    monkeypatch.setattr(doctor, "CHECKS", {"training": self_check.check_training})
+    status, text = report("--check-cpu")
+    assert status == 1 and "FAILED: Mismatch: float32 updates" in text
 
 
 def test_a_gpu_is_described_and_checked_unasked(report, monkeypatch):

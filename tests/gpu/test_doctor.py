@@ -7,5 +7,5 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("name", CHECKS)
-def test_the_gpu_agrees_with_the_cpu(name):
-    assert "CPU" in CHECKS[name](torch.device("cuda", 0))
+def test_the_gpu_passes_the_check(name):
+    CHECKS[name](torch.device("cuda", 0))  # raises `Mismatch` otherwise
