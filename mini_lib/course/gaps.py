@@ -47,12 +47,12 @@ def follow_gaps(
 class _Watched(GapAware):
     def __init__(self, optimizer: Optimizer, penalties: dict[int, float], applies: bool) -> None:
         super().__init__(optimizer)
-        self.penalties, self.applies = penalties, applies
+        self.means, self.applies = penalties, applies
 
     def _trust(self, arrival: Arrival) -> list[Trust]:
         groups = super()._trust(arrival)
         if kept := [share.flatten() for _, _, shares in groups for share in shares]:
-            self.penalties[self.histories[0].updates] = torch.cat(kept).reciprocal().mean().item()
+            self.means[self.histories[0].updates] = torch.cat(kept).reciprocal().mean().item()
         return groups if self.applies else []
 
 
