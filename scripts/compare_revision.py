@@ -164,11 +164,12 @@ def make_model(case: Case, draw: random.Random) -> nn.Sequential:
     for place in case.frozen:
         linears[place].requires_grad_(False)
 
+    parts = case.replicas * (3 if case.schedule in TYPED else case.microbatches)  # of a batch, at most
     blocks: list[nn.Module] = [linears[0]]
     for place, linear in enumerate(linears[1:], start=1):
         first = draw.choice([nn.SiLU(), nn.LeakyReLU(0.3, inplace=True), nn.Dropout(0.2), Noise()])
         options = [nn.Sequential(first, linear)] * 3 + [nn.Sequential(linear, nn.LayerNorm(WIDTH))]
-        if case.last_rows >= 7 and case.microbatches * case.replicas <= 3:  # it needs two rows
+        if case.last_rows >= 7 and parts <= 3:  # it needs two rows
             options += [nn.Sequential(linear, nn.BatchNorm1d(WIDTH))] * 2
         if place not in case.tied:
             options.append(nn.Sequential(nn.SiLU()))  # a stage may have no weights
@@ -177,7 +178,7 @@ def make_model(case: Case, draw: random.Random) -> nn.Sequential:
         blocks = [Nested(block, last=block is blocks[-1]) for block in blocks]
 
     model = nn.Sequential(*blocks)
-    if case.last_rows == ROWS and case.microbatches == 1:
+    if case.last_rows == ROWS:
         simulate_batchnorm(model, gpus=2)
     checkpointed: dict[str, list[nn.Module]] = {"none": [], "blocks": blocks[1::2], "model": [model]}
     for module in checkpointed[case.checkpointed]:
