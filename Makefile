@@ -12,7 +12,7 @@ COLAB_RUN = $(COLAB_VENV)/bin/python -m
 IN_PARALLEL = -n $(JOBS) --dist loadfile --nbmake --nbmake-timeout 600
 READY = $(VENV)/.ready
 
-.PHONY: lab test lint test-colab benchmark gpu-report notebooks screenshots wheel
+.PHONY: lab test quick lint test-colab benchmark gpu-report notebooks screenshots wheel
 
 lab: $(READY)
 	$(RUN) mini_lib lab
@@ -20,6 +20,10 @@ lab: $(READY)
 test: lint
 	OMP_NUM_THREADS=1 $(RUN) pytest $(IN_PARALLEL) --doctest-modules --doctest-glob='*.md' \
 		tests mini_lib notebooks $(wildcard docs/*.md) --durations 10
+
+# tests/conftest.py says what --quick skips.
+quick: lint
+	OMP_NUM_THREADS=1 $(RUN) pytest -n $(JOBS) --dist loadfile --quick -q -rfE --doctest-modules tests mini_lib --durations 5
 
 lint: $(READY)
 	$(RUN) ruff check

@@ -1,8 +1,16 @@
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="skip slow tests, and those that start another Python"
+    )
 
 
 def pytest_configure():
@@ -17,17 +25,34 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and (config.option.quick or not torch.cuda.is_available()):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("slow") and config.option.quick:
+            item.add_marker(pytest.mark.skip(reason="slow"))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """The course would take any GPU. A test that is not marked expects the CPU's numbers."""
     os.environ["MINI_LIB_DEVICE"] = "" if item.get_closest_marker("gpu") else "cpu"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_processes_when_quick(pytestconfig):
+    """A test is skipped at the moment that it would start another Python, so there is no marker to forget."""
+    start = subprocess.Popen.__init__
+
+    def start_or_skip(self, args, *others, **options):
+        if isinstance(args, list | tuple) and str(args[0]) == sys.executable:
+            pytest.skip("starts a process")
+        start(self, args, *others, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.option.quick:
+            patch.setattr(subprocess.Popen, "__init__", start_or_skip)
+        yield
 
 
 @pytest.fixture(autouse=True)
