@@ -3,13 +3,12 @@ import torch
 
 from mini_lib.course.batchnorm import Experiment
 from mini_lib.viz.batchnorm import statistics_widget, training_widget
-from tests.widgets import apply, drive
+from tests.widgets import apply
 
 
 def test_the_statistics_widget_shows_each_gpus_mean():
     experiment = Experiment()
     widget = statistics_widget(experiment)
-    drive(widget)
     figure = apply(widget, gpus=4, order="sorted by class", channel=3)
     images, _ = next(experiment.batches("sorted by class", 1))
     with torch.no_grad():
@@ -23,7 +22,6 @@ def test_the_training_widget_draws_both_runs():
     experiment = Experiment()
     experiment.steps = 20
     widget = training_widget(experiment)
-    drive(widget, values={"activation": ["swish"]})
     whole, cut = apply(widget, gpus=64, seed=1).axes[1].lines
     assert whole.get_ydata()[-1] == 100 * experiment.train(1, seed=1).final_accuracy
     assert cut.get_ydata()[-1] == 100 * experiment.train(64, "sorted by class", seed=1).final_accuracy

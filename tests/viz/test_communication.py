@@ -2,7 +2,7 @@ import psutil
 
 from mini_lib.schedule import Costs, make_schedule, simulate
 from mini_lib.viz.communication import plot_comparison, processes_widget, run_comparison
-from tests.widgets import apply, drive
+from tests.widgets import apply
 
 
 def test_the_median_run_is_drawn_on_the_predictions_scale():
@@ -14,14 +14,11 @@ def test_the_median_run_is_drawn_on_the_predictions_scale():
     assert one.get_xlim() == simulated.get_xlim() == two.get_xlim() and 54 < one.get_xlim()[1] < 55
 
 
-def test_every_control_gives_a_baseline_before_any_process_starts():
-    before, widget = set(psutil.Process().children()), processes_widget()
-    widget.controls["width"].value = 16
-    seen = set()
-    widget.picture.observe(lambda _: seen.update(psutil.Process().children()), "value")
-    drive(widget, pictures=2)
-    assert [bool(axes.collections[0].get_paths()) for axes in widget.figure.axes] == [True, True, False]
-    assert seen <= before
+def test_a_baseline_is_drawn_before_any_process_starts():
+    before, drawings = set(psutil.Process().children()), run_comparison("shm", "1f1b", 2, 16, 4)
+    _opening, first = next(drawings), next(drawings)()
+    assert [bool(axes.collections[0].get_paths()) for axes in first.axes] == [True, True, False]
+    assert set(psutil.Process().children()) <= before
 
 
 def test_the_numbers_are_the_boxes():

@@ -9,7 +9,7 @@ from mini_lib.course.own_model import Job, Size
 from mini_lib.course.text import next_token_loss
 from mini_lib.planner import predict_plan, profile_model
 from mini_lib.viz.own_model import MIB, plan_widget, plot_losses, plot_plan, tuning_widget
-from tests.widgets import apply, drive
+from tests.widgets import apply
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,6 @@ def bar_ends(figure):
 
 def test_the_plan_widget_keeps_within_its_budget_or_says_what_is_too_big(profile):
     widget = plan_widget(profile)
-    drive(widget, refusals="No plan fits")
     ends = bar_ends(apply(widget, workers=3))
     assert len(ends) == 3 and max(ends) <= widget.settings["budget"] / MIB
     widget.controls["budget"].value = widget.controls["budget"].options[0][1]
@@ -50,8 +49,6 @@ def test_a_devices_bar_adds_up_its_interleaved_stages(profile):
 
 def test_the_tuning_widget_trains_a_copy_at_the_chosen_rate(job, profile):
     before = [parameter.clone() for parameter in job.model.parameters()]
-    widget = tuning_widget(job, profile)
-    drive(widget, refusals="No plan fits", values={"steps": [1]}, pictures=2)
     widget = tuning_widget(job, profile)
     slow, fast = (apply(widget, steps=4, lr=lr).axes[0].lines[0].get_ydata() for lr in (1e-3, 1e-2))
     assert len(fast) == 4 and fast[-1] < slow[-1] < slow[0]

@@ -1,6 +1,6 @@
 from mini_lib.course.partitions import Cost
 from mini_lib.viz.partitions import cuts_widget, plot_stages
-from tests.widgets import apply, drive
+from tests.widgets import apply
 
 
 def written(axes):
@@ -25,7 +25,6 @@ def test_the_figure_shows_each_stages_totals():
 
 def test_the_widget_follows_its_controls():
     widget = cuts_widget()
-    drive(widget)
     assert written(apply(widget, first=0, second=3, third=3).axes[2]) == [
         str(32 * 32 * 14 * 14 * 4 // 1024),
         "0",

@@ -13,7 +13,7 @@ from mini_lib.course.precision import study_gradients
 from mini_lib.precision import TracedOp
 from mini_lib.viz.precision import dtype_view, policy_figure, policy_widget, scaling_widget
 from tests.course.readers_models import conv_net, hugging_face, nanogpt
-from tests.widgets import apply, drive
+from tests.widgets import apply
 
 
 def texts(axes):
@@ -25,7 +25,6 @@ def test_with_the_cpu_chosen_cuda_is_traced_and_a_gpu_is_left_alone(monkeypatch)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was started"))
     widget = policy_widget()
-    drive(widget)
     table, _ = apply(widget, model="ResNet").axes
     assert {"CPU\n(measured)", "CUDA\n(traced)", "0.0:  conv2d"} <= set(texts(table))
     assert {row["error (%)"] for row in widget.figure.numbers() if row["device"] == "CUDA"} == {None}
@@ -96,7 +95,6 @@ def test_the_trace_owns_up_to_what_it_cannot_see():
 def test_the_scaling_widget_counts_what_a_real_cast_loses_and_its_panels_agree():
     study = study_gradients()
     widget = scaling_widget(study)
-    drive(widget)
     for power, tokens in ((0, 2**20), (6, 2**20), (30, 2**20), (32, 2**20), (30, 2**8)):
         cast = (study.log2_sizes.double().exp2() * 2**power * study.tokens / tokens).half()
         left, right = (

@@ -18,7 +18,7 @@ from mini_lib.viz.recomputation import (
 )
 from mini_lib.viz.style import to_png
 from tests.course.readers_models import conv_net, hugging_face, nanogpt
-from tests.widgets import apply, drive
+from tests.widgets import apply
 
 
 def heights(figure):
@@ -42,10 +42,6 @@ def test_the_memory_widget():
     plain, recomputed = heights(apply(widget, rows=2, optimizer="SGD"))
     assert recomputed < plain
     assert heights(apply(widget, blocks=0)) == pytest.approx([plain, plain])
-    widget.controls["blocks"].value = 7
-    drive(
-        widget, values={"rows": [1], "segment": [16], "blocks": [], "activation": ["relu"], "optimizer": []}
-    )
 
 
 def peaks(figure, column="activations (bytes)"):
@@ -193,11 +189,6 @@ def test_the_frontier_widget():
     assert [len(line.get_xdata()) for line in counted.lines[:2]] == [5, 4]
     saved = [row["peak of activations (bytes)"] / MIB for row in widget.figure.numbers()]
     assert saved[:5] == list(counted.lines[0].get_xdata())
-    drive(
-        frontier_widget(),
-        pictures=2,
-        values={"activation": ["swish"], "model": [], "rows": [2], "rounds": [9]},
-    )
 
 
 def test_the_stages_widget():

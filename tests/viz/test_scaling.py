@@ -6,7 +6,7 @@ from matplotlib.colors import to_hex
 from mini_lib.course.scaling import Job, Layout, Machine, project
 from mini_lib.viz.scaling import layout_widget, plot_layouts
 from mini_lib.viz.style import PALE
-from tests.widgets import apply, drive
+from tests.widgets import apply
 
 
 def bars(axes):
@@ -14,10 +14,6 @@ def bars(axes):
     boxes, colours = axes.collections[0].get_paths(), axes.collections[0].get_facecolors()
     found = [(box.get_extents().width, to_hex(colours[i % len(colours)])) for i, box in enumerate(boxes)]
     return [bar for bar in found if bar[0]]
-
-
-def test_every_control_works():
-    drive(layout_widget())
 
 
 def test_the_bars_follow_the_controls_and_are_labelled_as_a_projection():

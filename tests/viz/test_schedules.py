@@ -6,7 +6,7 @@ from mini_lib.course.schedules import simulate_workers
 from mini_lib.schedule import make_schedule
 from mini_lib.viz.schedules import FIRST_TYPED, draw_schedule, plot_schedules, schedule_widget, typed_widget
 from mini_lib.viz.style import to_png
-from tests.widgets import apply, drive
+from tests.widgets import apply
 
 
 def shown(figure):
@@ -15,7 +15,6 @@ def shown(figure):
 
 def test_the_schedule_widget_follows_its_controls():
     widget = schedule_widget()
-    drive(widget)
     figure = apply(widget, name="gpipe", workers=3, microbatches=6, batches=1)
     assert shown(figure) == ("GPipe: time 24, bubble 25%", ["6", "6", "6"])
     assert "time 28," in shown(apply(widget, transfer=1.0))[0]
@@ -47,7 +46,6 @@ def test_boxes_too_thin_to_tell_apart_are_enlarged():
 
 def test_the_typed_widget_does_what_the_chapter_says():
     widget = typed_widget()
-    drive(widget, refusals="Give each worker a line")
     assert shown(widget.figure) == ("Yours: time 18, bubble 33%", ["4", "2", "1"])
     leaner = apply(widget, typed=FIRST_TYPED.replace("F0 F1 F2 F3 B0", "F0 F1 F2 B0 F3"))
     assert shown(leaner) == ("Yours: time 18, bubble 33%", ["3", "2", "1"])

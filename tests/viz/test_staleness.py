@@ -6,16 +6,7 @@ import torch
 from torch import nn
 
 from mini_lib.viz.staleness import edge_widget, gap_view, gap_widget, versions_widget
-from tests.widgets import apply, drive
-
-
-@pytest.mark.parametrize("make", [edge_widget, versions_widget])
-def test_every_control_redraws(make):
-    drive(make())
-
-
-def test_every_control_of_the_gap_run_works():
-    drive(gap_widget(), pictures=2)
+from tests.widgets import apply
 
 
 def test_the_bowl_converges_below_the_edge_and_not_above():

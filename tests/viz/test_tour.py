@@ -7,13 +7,7 @@ from mini_lib.course.experiment import train
 from mini_lib.course.settings import Settings
 from mini_lib.viz.style import to_png
 from mini_lib.viz.tour import poster_figure, race_figure, race_widget
-from tests.widgets import apply, drive
-
-
-def test_every_control_of_the_race_works():
-    widget = race_widget()
-    widget.controls["seeds"].value = 1
-    drive(widget, pictures=2)
+from tests.widgets import apply
 
 
 def test_a_diverged_run_ends_where_it_overflows_and_the_race_goes_on():

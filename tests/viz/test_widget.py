@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import itertools
 import re
@@ -57,7 +58,9 @@ def test_driving_reaches_every_control_and_fails_when_a_callback_raises(control,
         def draw(first, second):
             if error and second == bad:
                 raise error
-            return picture_of(second)
+            figure = picture_of((first, second))
+            figure.numbers = lambda: [{"hash": hash((first, second))}]
+            return figure
 
         def run(**settings):
             yield draw(**settings)
@@ -65,7 +68,9 @@ def test_driving_reaches_every_control_and_fails_when_a_callback_raises(control,
         return shell(draw if shell is Widget else run, first=toggle(""), second=control())
 
     drive(make(None))
-    drive(make(ValueError("too deep")), refusals="deep")
+    widget = make(ValueError("too deep"))
+    with contextlib.nullcontext() if bad is not True else pytest.raises(AssertionError, match="do nothing"):
+        drive(widget, refusals="deep")  # a switch that can only be refused is dead
     for error in (KeyError("deep"), ValueError("another")):
         with pytest.raises(AssertionError, match=type(error).__name__):
             drive(make(error), refusals="deep")
