@@ -120,10 +120,10 @@ def ran_on(figure: Figure, device: torch.device | str) -> Figure:
     return figure
 
 
-def pin_labels(axes: Axes, left: float, below: float = 0.3) -> None:
-    """Put the axis labels these inches from the axes. To place them itself, matplotlib lays out each tick again."""
+def pin_labels(axes: Axes, left: float) -> None:
+    """Fix both labels, the y label `left` inches out. To place them itself, matplotlib lays out each tick again."""
     box, dpi = axes.bbox, axes.figure.dpi
-    axes.xaxis.set_label_coords(0.5, -below * dpi / box.height)
+    axes.xaxis.set_label_coords(0.5, -0.3 * dpi / box.height)
     axes.yaxis.set_label_coords(-left * dpi / box.width, 0.5)
 
 
