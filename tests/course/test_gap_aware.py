@@ -19,6 +19,7 @@ TUNED_SGD, TUNED_ADAM = Settings("sgd", "stale", rate=0.0025), Settings("adam", 
 STALE_MUON = Settings("muon", "stale", rate=0.005)
 
 
+@pytest.mark.slow
 def test_the_chapters_claims():
     # The comparisons of runs that are not chaotic need fewer seeds.
     runs = sweep(
@@ -42,6 +43,7 @@ def test_the_chapters_claims():
     assert percent[BEST_ASYNCHRONOUS] > percent[BEST_SYNCHRONOUS] - 2, "the recipe ends close"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "old", "new", "complaint"),
     [

@@ -56,6 +56,7 @@ def assert_equal_to_unsplit(model, ids, mask, tolerance, **arguments):
         assert (found[parameter] - gradient).norm() <= tolerance * gradient.norm(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("padding", MASKS)
 def test_loss_and_gradients_equal_the_unsplit_models(padding, attention):
@@ -71,6 +72,7 @@ def test_loss_and_gradients_equal_the_unsplit_models(padding, attention):
         assert_equal_to_unsplit(model, ids, torch.tensor(MASKS[padding]), 1e-9, **arguments)
 
 
+@pytest.mark.slow
 def test_the_pretrained_model_too():
     try:
         model, tokenizer = gpt2.load_gpt2()

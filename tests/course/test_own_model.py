@@ -52,6 +52,7 @@ def assert_claims(namespace, printed):
         assert namespace[f"{prefix}plan"].peaks == pytest.approx([logs[0].peak, logs[1].peak], rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     torch.cuda.is_available(), reason="the chapter would take the GPU, where sums vary in order"
 )

@@ -9,6 +9,7 @@ from tests.chapters import exercises
 from tests.course.cells import run_cells
 
 
+@pytest.mark.slow
 def test_the_hand_written_simulator_and_the_real_runs_agree_with_the_library(tmp_path, capsys):
     run_cells("02_schedules", "## Explore", tmp_path)
     printed = capsys.readouterr().out

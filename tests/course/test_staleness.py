@@ -73,6 +73,7 @@ def test_the_delayed_loop_is_the_pipeline(chapter):
     assert trace.losses == pytest.approx(losses, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_the_gap_varies_where_the_delay_does_not():
     pipe = make_pipeline(Settings(method="stale", steps=200), residual_mlp())
     trace = pipe.fit(data(200, torch.float32), progress=False)
@@ -95,6 +96,7 @@ def test_which_rows_of_the_stashing_table_agree(chapter):
     assert losses(4, False, True) != pytest.approx(losses(4, False, False), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_tighter_cap_buys_accuracy_with_idle_time():
     def idle(cap, microbatches=1):
         return simulate(make_schedule("async", 8, microbatches, cap), batches=30).bubble
@@ -105,6 +107,7 @@ def test_a_tighter_cap_buys_accuracy_with_idle_time():
     assert tight.accuracy > loose.accuracy + 0.05
 
 
+@pytest.mark.slow
 def test_the_clipping_modes(chapter):
     norms = {mode: chapter["clipped_norms"](mode, data(30)) for mode in ("global", "local", "stale")}
     assert norms["global"].tolist() == pytest.approx([0.1] * 30, rel=1e-4)

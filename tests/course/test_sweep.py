@@ -36,6 +36,7 @@ def assert_same(run, expected):
     assert run.gaps == pytest.approx(expected.gaps, abs=1e-9), run.settings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_method_equals_pipeline(task, optimizer):
     runs = [
@@ -48,6 +49,7 @@ def test_every_method_equals_pipeline(task, optimizer):
         assert_same(run, train(run.settings, task, every=6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_lone_run_equals_pipeline_through_warm_up(task, method):
     settings = Settings(method=method, stages=8, steps=40)
@@ -59,6 +61,7 @@ def only_batched(monkeypatch):
     monkeypatch.setattr("mini_lib.course.sweep.PipelineRun", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_microbatches_are_batched_and_equal_pipeline(task, method, only_batched):
     draw = random.Random(method)
@@ -71,6 +74,7 @@ def test_microbatches_are_batched_and_equal_pipeline(task, method, only_batched)
         assert_same(run, train(run.settings, task))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_the_transformer_is_batched_and_equals_pipeline(task, only_batched):
     text, settings = text_task(width=8), Settings("muon", "prediction", 3, 0.01, steps=4, microbatches=2)

@@ -62,6 +62,7 @@ def test_the_chapter_and_the_readme_picture_make_the_same_runs(chapter, method, 
     assert chapter["run"](label, seed=1, steps=20) == {20: expected.accuracy}
 
 
+@pytest.mark.slow
 def test_staleness_hurts_and_gap_aware_wins_much_of_it_back(races):
     means = races["chapter"]
     assert means["synchronous"] == pytest.approx(84, abs=1.5)

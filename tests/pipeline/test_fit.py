@@ -189,6 +189,7 @@ def test_divergence_is_marked_and_the_run_goes_on():
     assert trace.diverged and len(trace.losses) == 4 and "diverged" in repr(trace)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["async", "zero-bubble"])
 def test_memory_does_not_grow_with_the_batches(schedule):
     peaks = []

@@ -62,6 +62,7 @@ def assert_predicted(profile, work, optimizer, *choices, error=0.15, backend="lo
     assert plan.peaks == pytest.approx(measured, rel=error), plan.arguments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [mlp, resnet, transformer, gpt2])
 def test_each_stages_peak_is_within_15_percent(make):
     work, draw = make(), random.Random(make.__name__)

@@ -26,6 +26,7 @@ def column(widget, heading):
     return {row["contender"]: row[heading] for row in widget.figure.table}
 
 
+@pytest.mark.slow
 def test_the_task_the_updates_and_the_seeds_reach_the_runs():
     widget = remedies_widget([Contender(rate=0.01)])
     for task, classes in [("Fashion-MNIST", 10), ("character transformer", len(set(python_help_text())))]:

@@ -58,6 +58,7 @@ def test_an_error_in_the_view_is_that_of_plain_autocast():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [nanogpt, hugging_face, conv_net])
 def test_a_readers_model_is_shown_and_left_as_it_was(make):
     model, batch, loss_fn = make()

@@ -183,6 +183,7 @@ def test_a_loss_that_does_not_suit_the_output_is_explained(loss_fn, message):
         memory_view(*nanogpt(1)[:2], loss_fn)
 
 
+@pytest.mark.slow
 def test_the_frontier_widget():
     widget = frontier_widget()
     counted, _ = apply(widget, rounds=1, rows=2, model="resnet").axes
@@ -191,6 +192,7 @@ def test_the_frontier_widget():
     assert saved[:5] == list(counted.lines[0].get_xdata())
 
 
+@pytest.mark.slow
 def test_the_stages_widget():
     widget = stages_widget()
     tops = heights(apply(widget, microbatches=4))

@@ -10,6 +10,7 @@ from mini_lib.viz.tour import poster_figure, race_figure, race_widget
 from tests.widgets import apply
 
 
+@pytest.mark.slow
 def test_a_diverged_run_ends_where_it_overflows_and_the_race_goes_on():
     axes = apply(race_widget(), rate=0.1, seeds=1).axes[0]
     assert "stale 0.0%" in [text.get_text() for text in axes.texts]
