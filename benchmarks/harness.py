@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from mini_lib.clock import now
 from mini_lib.course.device import Device, pick_device
+from mini_lib.devices import now
 
 patience = math.inf  # seconds after which a comparison starts no further round
 

@@ -11,12 +11,12 @@ import mini_lib
 
 ROOT = Path(mini_lib.__file__).parent
 ROWS = [
-    {"tree", "checks", "wrapping", "lean", "clock"},
+    {"tree", "checks", "wrapping", "lean", "devices"},
     {"schedule"},
     {"precision", "memory", "batchnorm", "optim"},
     {"comm", "sharding"},
     {"pipeline"},
-    {"planner"},
+    {"planner", "aliases"},
     {"course"},
     {"viz"},
     {"cli"},

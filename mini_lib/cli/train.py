@@ -19,14 +19,13 @@ from mini_lib.cli.train_flags import (
     fill_in_defaults,
     optimizer_options,
 )
-from mini_lib.comm.policy import launched
 from mini_lib.course.data import accuracy
 from mini_lib.course.experiment import make_pipeline
 from mini_lib.course.settings import Settings
 from mini_lib.course.tasks import Task, fashion_task, text_task
 from mini_lib.course.text import python_help_text, read_text
-from mini_lib.pipeline import Pipeline, Trace
-from mini_lib.pipeline.backend import StageError
+from mini_lib.pipeline import Pipeline, StageError, Trace
+from mini_lib.pipeline.backends.placement import launched
 from mini_lib.schedule import Event
 
 __all__ = ["add_arguments", "run"]

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from mini_lib.comm.policy import BACKENDS, launched
 from mini_lib.course.device import DEVICE_VARIABLE, pick_device
 from mini_lib.course.experiment import make_optimizer
 from mini_lib.course.options import parse_options
 from mini_lib.course.settings import METHODS, OPTIMIZERS, Settings
 from mini_lib.course.tasks import Task
+from mini_lib.pipeline.backends.placement import BACKENDS, launched
 from mini_lib.schedule import SCHEDULES
+from mini_lib.schedule.named import stages_for
 
 LAYERS = 8  # in the model of either task
 LARGEST_NUMBER = 2**32 - 1
@@ -79,7 +80,7 @@ def fill_in_defaults(arguments: argparse.Namespace) -> None:
     stages = LAYERS
     if launched():
         workers = max(int(os.environ.get("WORLD_SIZE", 1)) // arguments.replicas, 1)
-        stages = 2 * workers if arguments.schedule == "interleaved" else workers
+        stages = stages_for(arguments.schedule, workers)
     defaults = {
         "optimizer": optimizer,
         "rate": RATES[optimizer],

@@ -1,12 +1,18 @@
-"""The interface between workers."""
+"""How workers talk, whatever carries the messages (chapter 3).
+
+A send never blocks. To receive, a worker's code yields a `Wait`, and is resumed with the message:
+
+    comm.send(rank, label, value)             on one worker
+    value = yield Wait(source, label)         on another
+
+So the work is a generator, and is written once. A process of its own blocks at each `yield`, in `Comm.run`.
+Workers that share a process take turns there instead.
+"""
 
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
-
-CORES = os.cpu_count() or 1
-SPIN_SECONDS = 0.002
 
 
 class Label(NamedTuple):
@@ -14,13 +20,13 @@ class Label(NamedTuple):
 
     topic: str
     stage: int  # whose message it is
-    number: int  # of the micro-batch, batch or update
+    number: int  # of the micro-batch or batch
 
 
 class Wait(NamedTuple):
     """A message that a worker needs before it can go on."""
 
-    source: int
+    source: int  # a rank
     label: Label
 
     def __str__(self) -> str:
@@ -28,14 +34,11 @@ class Wait(NamedTuple):
 
 
 T = TypeVar("T")
-# Work that needs messages is a generator: `value = yield Wait(...)`. A process can then block at each
-# wait, while workers that share a process take turns, and the work itself is written once.
-# It may also yield the name of the work that it does next, which only says that this is a good place to switch.
-Task = Generator[Wait | str, Any, T]
+Task = Generator[Wait, Any, T]  # work that needs messages, and returns a T
 
 
 class Comm:
-    """One worker's end of the network. Sends do not block, and messages can be taken in any order."""
+    """One rank's end of the network. Messages can be taken in any order."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
@@ -64,10 +67,10 @@ class Comm:
                 wait = task.send(message)
             except StopIteration as end:
                 return end.value
-            message = self.receive(wait) if isinstance(wait, Wait) else None
+            message = self.receive(wait)
 
     def drain(self) -> None:
-        """Finish all traffic. Every worker calls this, once it has received all that was sent to it."""
+        """Finish all traffic. Every rank calls this, once it has received all that was sent to it."""
 
     def _post(self, to: int, label: Label, value: Any) -> None:
         raise NotImplementedError
@@ -77,13 +80,27 @@ class Comm:
         raise NotImplementedError
 
 
-def stay_awake(arrived: Callable[[], Any], workers: int) -> None:
-    """Poll for a while before blocking: to wake a sleeping core takes longer than a small stage's pass."""
-    if os.name == "posix" and workers <= CORES:
-        until = perf_counter() + SPIN_SECONDS
-        while not arrived() and perf_counter() < until:
-            os.sched_yield()
+class Channel(NamedTuple):
+    """Messages that are addressed by stage, within one replica."""
+
+    comm: Comm
+    ranks: Sequence[int]  # of each stage
+    prefix: str = ""  # keeps an evaluation's messages apart from those of the fit that it interrupts
+
+    def send(self, topic: str, number: int, value: Any, source: int, to: int) -> None:
+        self.comm.send(self.ranks[to], Label(self.prefix + topic, source, number), value)
+
+    def receive(self, topic: str, number: int, source: int) -> Wait:
+        return Wait(self.ranks[source], Label(self.prefix + topic, source, number))
 
 
 class PeerLostError(ConnectionError):
     """The worker at the other end has gone, or has been silent for too long."""
+
+
+def stay_awake(arrived: Callable[[], Any], workers: int) -> None:
+    """Poll for a while before blocking: to wake a sleeping core takes longer than a small stage's pass."""
+    if os.name == "posix" and workers <= (os.cpu_count() or 1):
+        until = perf_counter() + 0.002
+        while not arrived() and perf_counter() < until:
+            os.sched_yield()

@@ -1,4 +1,4 @@
-"""Exchanges within a group of workers. They are built on plain sends, so every backend adds in the same order."""
+"""Exchanges within a group of ranks (chapter 9). Being plain sends, they add in one order on every backend."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -17,25 +17,32 @@ def broadcast(comm: Comm, group: Sequence[int], label: Label, value: Any) -> Tas
     return (yield Wait(group[0], label))
 
 
-def all_sum(comm: Comm, group: Sequence[int], label: Label, values: Sequence[Any]) -> Task[list[Any]]:
+def all_to_all(comm: Comm, group: Sequence[int], label: Label, values: Sequence[Any]) -> Task[list[Any]]:
+    """Send each member its one of `values`, and return what each has sent here."""
+    for member, value in zip(group, values, strict=True):
+        comm.send(member, label, value)
+    received = []
+    for member in group:
+        received.append((yield Wait(member, label)))
+    return received
+
+
+def all_gather(comm: Comm, group: Sequence[int], label: Label, value: Any) -> Task[list[Any]]:
+    """Every member's value."""
+    return all_to_all(comm, group, label, [value] * len(group))
+
+
+def all_reduce(comm: Comm, group: Sequence[int], label: Label, values: Sequence[Any]) -> Task[list[Any]]:
     """Add up the members' lists entry by entry, leaving out None.
 
-    Each member adds up its share of the entries and hands the sums round. Like a ring, that moves about
-    twice the list through each member, however many there are.
+    A reduce-scatter has each member add up its shard of the entries, and an all-gather hands the sums round.
+    Like a ring, that moves about twice the list through each member, however many there are.
     """
-    parts, sums = (label._replace(topic=f"{label.topic} {half}") for half in ("parts", "sums"))
-    for place, member in enumerate(group):
-        comm.send(member, parts, list(values[place :: len(group)]))
-    shares = []
-    for member in group:
-        shares.append((yield Wait(member, parts)))
-    own = [reduce(_add, entries) for entries in zip(*shares, strict=True)]
-    for member in group:
-        comm.send(member, sums, own)
-    totals = list(values)
-    for place, member in enumerate(group):
-        totals[place :: len(group)] = yield Wait(member, sums)
-    return totals
+    size = len(group)
+    shards = yield from all_to_all(comm, group, label, [values[member::size] for member in range(size)])
+    own = [reduce(_add, entries) for entries in zip(*shards, strict=True)]
+    sums = yield from all_gather(comm, group, label._replace(topic=f"summed {label.topic}"), own)
+    return [sums[entry % size][entry // size] for entry in range(len(values))]
 
 
 def _add(total: Any, entry: Any) -> Any:

@@ -17,7 +17,7 @@ from mini_lib.course.experiment import Progress
 from mini_lib.course.settings import Settings
 from mini_lib.course.stack import Stack, shared_by, unit_of
 from mini_lib.course.tasks import Task
-from mini_lib.pipeline.batches import cut, default_count
+from mini_lib.pipeline.microbatch import default_count, split_batch
 
 
 class Ensemble:
@@ -68,7 +68,7 @@ class Ensemble:
         count, microbatches = default_count(self.task.loss_fn), self.members[0].microbatches
         total, gaps = torch.zeros_like(self.units), torch.zeros_like(self.units)
         by_seed = [
-            cut(batches[self.step], microbatches, 1, count, training=True).replicas[0]
+            split_batch(batches[self.step], microbatches, 1, count, training=True).replicas[0]
             for batches in self.batches.values()
         ]
         for same_place in zip(*by_seed, strict=True):

@@ -11,8 +11,8 @@ from torch import nn
 from mini_lib.course.arguments import require_whole
 from mini_lib.course.device import Device, sized
 from mini_lib.course.models import seeded
+from mini_lib.devices import ForkedRng
 from mini_lib.pipeline import layer_times
-from mini_lib.pipeline.randomness import UserStream
 from mini_lib.tree import map_tensors, tensors_in
 
 
@@ -61,7 +61,7 @@ def measure_layers(model: nn.Sequential, sample: Any) -> list[Cost]:
     """Each layer's cost on the micro-batch `sample`. The model is left as it was."""
     costs, value = [], map_tensors(torch.clone, sample)
     times = layer_times(model, sample)
-    with UserStream(weight.device for weight in model.parameters()), torch.no_grad():
+    with ForkedRng(weight.device for weight in model.parameters()), torch.no_grad():
         for layer, seconds in zip(copy.deepcopy(model), times, strict=True):
             value = layer(value)
             weight_bytes = sum(weight.nbytes for weight in layer.parameters())

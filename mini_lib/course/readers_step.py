@@ -15,8 +15,8 @@ from mini_lib.checks import check_callable
 from mini_lib.course.data import Examples
 from mini_lib.course.readers_model import call, copy_to
 from mini_lib.course.recomputation import Workload
+from mini_lib.devices import ForkedRng
 from mini_lib.memory import enable_checkpointing
-from mini_lib.pipeline.randomness import UserStream
 from mini_lib.tree import tensors_in
 from mini_lib.wrapping import wrap_forward
 
@@ -40,7 +40,7 @@ def training_copy(
     if isinstance(loss_fn, nn.Module):
         loss_fn = copy.deepcopy(loss_fn).to(device)
     work = Workload(model, Examples(inputs, target), loss_fn)
-    with torch.no_grad(), UserStream([device]):
+    with torch.no_grad(), ForkedRng([device]):
         return work, _try_forward(work, original)
 
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from mini_lib import clock
 from mini_lib.checks import check_choice, check_count
 from mini_lib.course.data import Examples, fashion_mnist
 from mini_lib.course.device import Device, pick_device, sized
 from mini_lib.course.models import char_transformer, small_resnet
 from mini_lib.course.readers_model import call
 from mini_lib.course.text import Vocabulary, next_token_loss, python_help_text, token_batches
+from mini_lib.devices import now
 from mini_lib.memory import MemoryLog, MemoryMeter, enable_checkpointing
 from mini_lib.memory.allocator import empty_cache
 from mini_lib.pipeline import Pipeline
@@ -173,9 +173,9 @@ def measure_costs(work: Workload, plans: Sequence[Plan], rounds: int = 5) -> Ite
         costs[plan] = costs[plan]._replace(flops=count_flops(planned[plan]))
         yield dict(costs)
     for plan in [*plans] * rounds:  # in turn, so that a busy machine slows them alike
-        start = clock.now(work.device)
+        start = now(work.device)
         planned[plan].backward()
-        seconds = clock.now(work.device) - start
+        seconds = now(work.device) - start
         costs[plan] = costs[plan]._replace(seconds=(*costs[plan].seconds, seconds))
         work.model.zero_grad()
         yield dict(costs)

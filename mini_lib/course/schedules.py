@@ -4,6 +4,7 @@ import math
 
 from mini_lib.course.arguments import require_whole
 from mini_lib.schedule import Costs, Kind, Timeline, make_schedule, simulate
+from mini_lib.schedule.named import stages_for
 
 TITLES = {
     "sequential": "Sequential",
@@ -34,8 +35,8 @@ def simulate_workers(
     [33.0, 28.5]
     """
     require_whole(1, workers=workers)
-    parts = 2 if name == "interleaved" else 1
-    schedule = make_schedule(name, parts * workers, microbatches, max_delay)
+    schedule = make_schedule(name, stages_for(name, workers), microbatches, max_delay)
+    parts = schedule.stages / workers
     forward = [(slowdown if worker == workers // 2 else 1) / parts for worker in schedule.worker_of.values()]
     return simulate(schedule, batches, Costs(forward, [2 * cost for cost in forward], transfer=transfer))
 

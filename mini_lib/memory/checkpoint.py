@@ -1,4 +1,4 @@
-"""Keep a module's input in place of its activations, and recompute them in the backward pass."""
+"""Keep a module's input in place of its activations, and recompute them in the backward pass (chapter 4)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from mini_lib.memory.replay import KeptInputs, ModuleState
+from mini_lib.memory.replay import KeptInputs, ModuleState, without_activations
 from mini_lib.wrapping import Handle, wrap_forward, wrappers_of
 
 
@@ -56,24 +55,18 @@ class _Checkpoint:
         latest = next((wrapper for wrapper in wrappers_of(module) if isinstance(wrapper, _Checkpoint)), self)
         if self is not latest or not (module.training and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
-        parameters, buffers = list(module.parameters()), list(module.buffers())
-        held = [*parameters, *buffers]
+        parameters = list(module.parameters())
+        held = [*parameters, *module.buffers()]
         if any(map(nn.parameter.is_lazy, held)):  # this forward draws the weights, which cannot be replayed
             return forward(*args, **kwargs)
+        state, inputs = ModuleState(module), KeptInputs((args, kwargs), self.offload)
 
-        state, inputs = ModuleState(module, buffers), KeptInputs((args, kwargs), self.offload)
-        first_call = [(args, kwargs)]  # popped, so that `run` does not keep the real inputs alive
-
-        def run(*_: torch.Tensor) -> Any:
-            if first_call:
-                args, kwargs = first_call.pop()
-                return forward(*args, **kwargs)
+        def replay() -> Any:
             args, kwargs = inputs.restore()
             with state.restored():
                 return forward(*args, **kwargs)
 
-        # torch replays the random numbers and autocast state of those devices that its arguments are on.
         devices = {*inputs.devices, *(tensor.device for tensor in held)}
-        output = checkpoint(run, *(torch.empty(0, device=device) for device in devices), use_reentrant=False)
+        output = without_activations(lambda: forward(*args, **kwargs), replay, devices)
         inputs.settle(watch=parameters)
         return output

@@ -1,16 +1,33 @@
-"""What a replay needs in order to repeat a forward exactly: the module as it was, and its inputs."""
+"""Recomputation (chapter 4): run a forward that keeps no activations, and later repeat it exactly.
 
-from collections.abc import Iterable, Iterator, Sequence
+To repeat it takes the module as it was, and its inputs. `enable_checkpointing` and a pipeline's stages both do so.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mini_lib.tree import flatten, unflatten
 
 # A layer, with its attributes, its parameters and its buffers.
 _Layer = tuple[nn.Module, dict[str, Any], dict[str, Any], dict[str, Any]]
+
+
+def without_activations(
+    forward: Callable[[], Any], replay: Callable[[], Any], devices: Iterable[torch.device]
+) -> Any:
+    """The output of `forward`, with a graph that holds no activations. If autograd wants one, it calls `replay`."""
+    first = [forward]  # popped, so that the graph does not keep the forward's inputs alive
+
+    def run(*_: Tensor) -> Any:
+        return first.pop()() if first else replay()
+
+    # torch replays the random numbers and autocast state of those devices that its arguments are on.
+    return checkpoint(run, *(torch.empty(0, device=device) for device in devices), use_reentrant=False)
 
 
 class ModuleState:
@@ -20,9 +37,9 @@ class ModuleState:
     `eval()` or, if it ran under `torch.func.functional_call`, have been given its own weights back.
     """
 
-    def __init__(self, module: nn.Module, buffers: Iterable[Tensor]) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self._layers = _read(module.modules())
-        self._buffers = {id(buffer): buffer.clone() for buffer in buffers}
+        self._buffers = {id(buffer): buffer.clone() for buffer in module.buffers()}
 
     @contextmanager
     def restored(self) -> Iterator[None]:

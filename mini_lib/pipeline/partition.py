@@ -1,9 +1,9 @@
-"""Where to cut a model."""
+"""Where to cut a model (chapter 1). The slowest stage sets the pace, so the cuts even out the layers' costs."""
 
 import copy
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from mini_lib.checks import check_choice, check_count
-from mini_lib.clock import now
-from mini_lib.pipeline.randomness import UserStream
+from mini_lib.devices import ForkedRng, now
 from mini_lib.tree import map_tensors, tensors_in
 from mini_lib.wrapping import wrap_forward, wrappers_of
+
+FEWEST_TIMINGS = 2
 
 
 def check_model(model: nn.Module) -> None:
@@ -90,21 +91,32 @@ def layer_times(model: nn.Sequential, sample: Any, repeats: int = 5) -> list[tup
     check_count("repeats", repeats)
     times = []
     devices = {tensor.device for tensor in (*model.parameters(), *model.buffers(), *tensors_in(sample))}
-    with UserStream(devices), torch.enable_grad():
+    with ForkedRng(devices), torch.enable_grad():
         for layer in map(copy.deepcopy, model):
-            runs = [_time_once(layer, sample, devices) for _ in range(repeats)]
-            times.append((min(run[0] for run in runs), min(run[1] for run in runs)))
+            times.append(time_passes(layer, sample, devices, repeats))
             sample = layer(_fresh(sample))
     return times
 
 
-def _time_once(layer: nn.Module, sample: Any, devices: set[torch.device]) -> tuple[float, float]:
-    inputs = _fresh(sample)
-    start = now(*devices)
-    outputs = [output for output in tensors_in(layer(inputs)) if output.requires_grad]
-    middle = now(*devices)
-    torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
-    return middle - start, now(*devices) - middle
+def time_passes(
+    forward: Callable[[Any], Any],
+    sample: Any,
+    devices: Collection[torch.device],
+    repeats: int,
+    enough_seconds: float = math.inf,
+) -> tuple[float, float]:
+    """The seconds of the fastest forward and backward among a few, since a busy machine can only slow one down."""
+    forwards: list[float] = []
+    backwards: list[float] = []
+    while len(forwards) < (repeats if sum(forwards + backwards) < enough_seconds else FEWEST_TIMINGS):
+        inputs = _fresh(sample)
+        start = now(*devices)
+        outputs = [output for output in tensors_in(forward(inputs)) if output.requires_grad]
+        middle = now(*devices)
+        torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+        forwards.append(middle - start)
+        backwards.append(now(*devices) - middle)
+    return min(forwards), min(backwards)
 
 
 def _fresh(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The front door."""
+"""The front door (chapter 0). It checks the arguments, cuts the model, and has a backend run the workers."""
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -15,24 +15,21 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from mini_lib.checks import check_callable, check_count
-from mini_lib.comm.policy import choose_backend, launched
 from mini_lib.pipeline import saving
-from mini_lib.pipeline.backend import Backend, LocalBackend
-from mini_lib.pipeline.batches import Count, Feed, cut, default_count
-from mini_lib.pipeline.interrupts import interrupt_stops
+from mini_lib.pipeline.backends import open_backend
+from mini_lib.pipeline.backends.base import Rank, interrupt_stops
+from mini_lib.pipeline.backends.placement import choose_backend, choose_devices
+from mini_lib.pipeline.config import Config
+from mini_lib.pipeline.microbatch import Count, Feed, default_count, split_batch, with_progress
 from mini_lib.pipeline.partition import check_model, choose_cuts, split
-from mini_lib.pipeline.placement import choose_devices
-from mini_lib.pipeline.plan import Plan
-from mini_lib.pipeline.progress import with_progress
-from mini_lib.pipeline.ties import find_ties
-from mini_lib.pipeline.trace import Trace
+from mini_lib.pipeline.tied import find_ties
+from mini_lib.pipeline.trace import Recording, Trace
 from mini_lib.pipeline.weights import read_tensors, write_tensors
-from mini_lib.pipeline.worker import Start
+from mini_lib.pipeline.worker import Run
 from mini_lib.schedule import Action, Schedule, make_schedule
 from mini_lib.tree import map_tensors
 
 Batches = Iterable[Any]
-EMPTY = "batches is empty. Pass at least one (inputs, target); a generator can be used only once."
 
 
 class Pipeline:
@@ -104,9 +101,9 @@ class Pipeline:
         self.updates = 0
         self._seed = int(seed)
         self._count = count
-        self._fit: Start | None = None  # the one under way
+        self._fit: Run | None = None  # the one under way
         self._parts = split(model, self.stages)
-        self._plan = Plan(
+        self._config = Config(
             schedule=self.schedule,
             replicas=replicas,
             devices=choose_devices(devices, self._parts, self.schedule, replicas, backend),
@@ -122,8 +119,10 @@ class Pipeline:
             clip_mode=clip_mode or ("stale" if self.schedule.asynchronous else "global"),
             timeout=timeout,
         )
-        self.backend = choose_backend(backend, [self._plan.home_of(rank) for rank in range(self._plan.world)])
-        self._workers = _open_backend(self.backend, self._plan, self._parts)
+        self.backend = choose_backend(
+            backend, [self._config.home_of(rank) for rank in range(self._config.world)]
+        )
+        self._backend = open_backend(self.backend, self._config, self._parts)
         self._structure = _structure(model)
 
     def fit(
@@ -173,29 +172,33 @@ class Pipeline:
             check_callable(
                 "metric", metric, "lambda output, target: (output.argmax(1) == target).float().mean()"
             )
-        count = self._count or default_count(self._plan.loss_fn, class_weights=metric is None)
-        feed = Feed(batches, partial(cut, microbatches=self.schedule.microbatches, replicas=1, count=count))
+        count = self._count or default_count(self._config.loss_fn, class_weights=metric is None)
+        feed = Feed(
+            batches, partial(split_batch, microbatches=self.schedule.microbatches, replicas=1, count=count)
+        )
+        trace = Trace()
         if self._fit is None:
             self._push()
-        score = self._call("evaluate", feed, metric, self._seed)[0]
-        if self._fit is None:
-            self._call("finish")
-        feed.error = self._workers.failure_of(feed)
-        self._raise_from(feed, empty=not score.batches)
-        return score.total / score.counted if score.counted else math.nan
+        with self._recovering():
+            self._backend.call(Rank.begin, Run(self._seed, evaluating=True, metric=metric))
+            trace._add(self._backend.work(feed, until=math.inf))
+            self._backend.call(Rank.finish)
+        self._raise_from(feed, trace)
+        counts = self._backend.once(lambda: feed.counts)
+        total = sum(counted * mean for counted, mean in zip(counts, trace.losses, strict=True) if counted)
+        return total / sum(counts) if any(counts) else math.nan
 
     def save(self, path: str | PathLike[str], extra: Any = None) -> None:
         """Store all that training needs to go on, and any plain data in `extra`. An older file is replaced whole."""
-        content = {**self._content(self._workers.updaters()), "extra": extra}
-        self._workers.once(lambda: saving.write_file(Path(path), content))
+        content = {**self._state(), "extra": extra}
+        self._backend.once(lambda: saving.write_file(Path(path), content))
 
     def load(self, path: str | PathLike[str]) -> Any:
         """Go on from a file that `save` wrote, on any backend. Returns its `extra`."""
         self._check_idle("load")
-        content = self._workers.once(lambda: saving.read_file(Path(path)))
-        states = self._workers.updaters()
-        saving.check_match(Path(path), content["setup"], self._setup(states))
-        before = map_tensors(lambda tensor: tensor.to("cpu", copy=True), self._content(states))
+        content, before = self._backend.once(lambda: saving.read_file(Path(path))), self._state()
+        saving.check_match(Path(path), content["setup"], before["setup"])
+        before = map_tensors(lambda tensor: tensor.to("cpu", copy=True), before)
         try:
             self._restore(content)
         except Exception as error:
@@ -205,13 +208,13 @@ class Pipeline:
 
     def _start(self) -> bool:
         """Start any worker processes, which takes seconds, and do not wait. Returns whether the wait is over."""
-        return self._workers.start()
+        return self._backend.start()
 
     def close(self) -> None:
         """Stop the worker processes, if there are any. Another `fit` starts new ones, and goes on."""
         if self.backend != "local":
             self._fit = None
-        self._workers.close()
+        self._backend.close()
 
     def __enter__(self) -> Self:
         return self
@@ -223,59 +226,54 @@ class Pipeline:
         self, batches: Batches, every: float, memory: bool, cuda_events: bool
     ) -> Generator[Trace, None, None]:
         self._check_idle("fit")
-        count = self._count or default_count(self._plan.loss_fn)
-        parts = {"microbatches": self.schedule.microbatches, "replicas": self._plan.replicas}
-        feed = Feed(batches, partial(cut, **parts, count=count, training=True))
-        trace = Trace(devices=list(self._plan.devices), cuda_events=cuda_events)
+        count = self._count or default_count(self._config.loss_fn)
+        parts = {"microbatches": self.schedule.microbatches, "replicas": self._config.replicas}
+        feed = Feed(batches, partial(split_batch, **parts, count=count, training=True))
+        trace = Trace(devices=list(self._config.devices), cuda_events=cuda_events)
         self._push()
-        clock = perf_counter() if self._workers.shares_clock else None
-        start = Start(self._seed, self.updates, clock, memory, cuda_events, self._workers.reads_ahead)
-        self._call("begin", start)
-        self._fit = start
+        zero = perf_counter() if self._backend.shares_clock else None
+        run = Run(self._seed, self.updates, Recording(zero, memory, cuda_events))
+        with self._recovering():
+            self._backend.call(Rank.begin, run)
+        self._fit = run
         try:
-            while self._fit is start:
+            while self._fit is run:
                 if self._advance(feed, trace, every) and not feed.error:
-                    unfinished = self._fit is start
+                    unfinished = self._fit is run
                     yield trace
-                    if unfinished and self._fit is not start:
+                    if unfinished and self._fit is not run:
                         raise RuntimeError(
                             "This fit was broken off at a pause, by an error or by close(). Start another."
                         )
         except GeneratorExit:
             feed.stop()
-            if self._fit is start:
+            if self._fit is run:
                 self._advance(feed, trace, math.inf)
             raise
-        self._raise_from(feed, empty=not trace.losses)
+        self._raise_from(feed, trace)
 
     def _advance(self, feed: Feed, trace: Trace, updates: float) -> int:
         """Make that many more updates, or end the fit if the batches run out first. Returns how many it made."""
         before = len(trace.losses)
         with self._recovering(), interrupt_stops(feed):
-            trace._add(self._workers.call("train", feed, before + updates))
+            trace._add(self._backend.work(feed, until=before + updates))
             made = len(trace.losses) - before
-            if (failure := self._workers.failure_of(feed)) is not None:
-                feed.stop(failure)
             if made < updates:
-                self._workers.call("finish")
+                self._backend.call(Rank.finish)
                 self._fit = None
             if made:
-                self._workers.pull()
+                self._backend.pull()
                 self.updates += made
         return made
-
-    def _call(self, command: str, *arguments: Any) -> list[Any]:
-        with self._recovering():
-            return self._workers.call(command, *arguments)
 
     @contextmanager
     def _recovering(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            kept = self._workers.recover()
+            kept = self._backend.recover()
             if self._fit is not None:
-                self.updates = max(self.updates, self._fit.updates + kept)
+                self.updates = max(self.updates, self._fit.earlier_updates + kept)
             self._fit = None
             raise
 
@@ -291,15 +289,17 @@ class Pipeline:
             )
         for part in self._parts:
             part.training = self.model.training
-        self._workers.push()
+        self._backend.push()
 
-    def _raise_from(self, feed: Feed, empty: bool) -> None:
+    def _raise_from(self, feed: Feed, trace: Trace) -> None:
         if isinstance(feed.error, KeyboardInterrupt) and self._fit is None:
             self.close()
         if feed.error is not None:
             raise feed.error
-        if empty:
-            raise ValueError(EMPTY)
+        if not trace.losses:
+            raise ValueError(
+                "batches is empty. Pass at least one (inputs, target); a generator can be used only once."
+            )
 
     def _check_idle(self, method: str) -> None:
         if self._fit is not None:
@@ -307,47 +307,23 @@ class Pipeline:
                 f"{method} cannot run during a fit. Let that end, or close its iter_fit generator."
             )
 
-    def _content(self, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
+        stages = self._backend.stage_states()
         return {
-            "setup": self._setup(states),
+            "setup": saving.describe(self.model, self.stages, stages),
             "model": {name: tensor.detach() for name, tensor in read_tensors(self.model).items()},
-            "stages": states,
+            "stages": stages,
             "seed": self._seed,
             "updates": self.updates,
             "random": torch.get_rng_state(),  # a DataLoader shuffles by it
         }
 
-    def _restore(self, content: dict[str, Any]) -> None:
-        self._workers.load_updaters(content["stages"])
-        write_tensors(self.model, content["model"])
-        self._seed, self.updates = content["seed"], content["updates"]
-        torch.set_rng_state(content["random"])
-
-    def _setup(self, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """What a file must share with this pipeline to be loaded into it."""
-        tensors = {name: t for name, t in self.model.state_dict().items() if isinstance(t, Tensor)}
-        return {
-            "stages": self.stages,
-            **{f"tensor {name}": f"{tuple(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()},
-            **{
-                f"stage {i}'s {key}": value
-                for i, state in enumerate(states)
-                for key, value in state["setup"].items()
-            },
-        }
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._backend.load_stage_states(state["stages"])
+        write_tensors(self.model, state["model"])
+        self._seed, self.updates = state["seed"], state["updates"]
+        torch.set_rng_state(state["random"])
 
 
 def _structure(model: nn.Sequential) -> list[Any]:
     return [*model, *((id(parameter), parameter.requires_grad) for parameter in model.parameters())]
-
-
-def _open_backend(backend: str, plan: Plan, parts: Sequence[nn.Module]) -> Backend:
-    if backend == "local":
-        return LocalBackend(plan, parts)
-    # Imported here, so that one process needs nothing but torch.
-    from mini_lib.pipeline.launched import LaunchedBackend
-    from mini_lib.pipeline.spawned import SpawnedBackend
-
-    if backend == "mpi" or (backend != "shm" and launched()):
-        return LaunchedBackend(plan, parts, backend)
-    return SpawnedBackend(plan, parts, backend)

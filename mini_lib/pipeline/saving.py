@@ -3,12 +3,13 @@
 import os
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from mini_lib.tree import map_leaves
 
@@ -68,6 +69,17 @@ def read_file(path: Path) -> dict[str, Any]:
     if missing := FIELDS - set(content):
         raise ValueError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}. Load another copy.")
     return content
+
+
+def describe(model: nn.Module, cuts: list[int], stages: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """What a file must share with a pipeline to be loaded into it. `stages` has their `state_dict`s."""
+    setup: dict[str, Any] = {"stages": cuts}
+    for name, tensor in model.state_dict().items():
+        if isinstance(tensor, Tensor):
+            setup[f"tensor {name}"] = f"{tuple(tensor.shape)} {tensor.dtype}"
+    for index, state in enumerate(stages):
+        setup |= {f"stage {index}'s {key}": value for key, value in state["setup"].items()}
+    return setup
 
 
 def check_match(path: Path, saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:

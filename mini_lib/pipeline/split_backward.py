@@ -1,7 +1,12 @@
-"""A backward pass in two parts: input gradients now, because a stage waits for them, and weight gradients later.
+"""A backward pass in two parts, for the zero-bubble schedule (chapter 2).
 
-Asking autograd twice would walk the whole graph twice. Instead the first part keeps the gradient at each
-fork, a node where a branch leaves for the weights, and the second part starts from the forks.
+The input gradients come first, because a stage waits for them. The weight gradients can fill a later pause.
+
+    output --> fork --> fork --> input          part one, B, runs along here
+                |        |
+              weight   weight                   part two, W, runs down from each fork
+
+Asking autograd twice would walk the whole graph twice. So part one keeps the gradient at each fork.
 """
 
 from collections import defaultdict

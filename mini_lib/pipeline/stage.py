@@ -1,6 +1,9 @@
-"""A run of layers that does forward and backward passes, with one record for each micro-batch in flight.
+"""A stage: some consecutive layers, and their forward and backward passes (chapters 1, 4 and 6).
 
-A stage knows no rank and no schedule. It is told a micro-batch's delay, and chooses its weights from that:
+Autograd cannot cross a cut. So a stage makes its inputs the leaves of a graph of its own, starts its backward
+pass from the gradients that it is handed, and hands back those of the leaves. It sends no message itself.
+
+Between a micro-batch's two passes, `delay` updates may move the weights. Two options then decide the backward's:
 
     stash   recompute   the backward pass uses
     yes     either      the weights that the forward used, predicted ones included
@@ -8,9 +11,10 @@ A stage knows no rank and no schedule. It is told a micro-batch's delay, and cho
     no      no          the newest weights with the old activations
 """
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import compress
 from numbers import Real
 from typing import Any, NamedTuple
@@ -18,19 +22,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mini_lib.comm.transfer import to_device
+from mini_lib.devices import reseed, to_device
 from mini_lib.lean import NO_CONTEXT, lean_backward
+from mini_lib.memory.replay import ModuleState, without_activations
 from mini_lib.optim.remedy import add_gradient
-from mini_lib.pipeline.plan import Plan
-from mini_lib.pipeline.randomness import reseed
+from mini_lib.pipeline.config import Config
 from mini_lib.pipeline.split_backward import split_backward
-from mini_lib.pipeline.updater import Updater
-from mini_lib.pipeline.weights import Gap, Version, Weights
+from mini_lib.pipeline.update import Guards, Updater
+from mini_lib.pipeline.weights import ByParameter, Gap, Weights
 from mini_lib.tree import Skeleton, flatten, map_tensors, tensors_in, unflatten
 
 
 class Activations(NamedTuple):
-    """A value as it crosses a cut: without its graph, but remembering which tensors had one."""
+    """A nested value as it crosses a cut: without its graph, but remembering which tensors had one."""
 
     tensors: list[Tensor]
     skeleton: Skeleton | None
@@ -45,204 +49,235 @@ class Activations(NamedTuple):
 class Objective(NamedTuple):
     """What the last stage holds its output against."""
 
-    function: Callable[[Any, Any], Any]
+    loss_fn: Callable[[Any, Any], Any]
     target: Any
-    argument: str = "loss_fn"
+    metric: Callable[[Any, Any], Any] | None = None  # in place of the loss
 
     def score(self, output: Any, device: torch.device) -> Tensor:
-        score = self.function(output, map_tensors(lambda tensor: to_device(tensor, device), self.target))
+        name, function = ("loss_fn", self.loss_fn) if self.metric is None else ("metric", self.metric)
+        score = function(output, map_tensors(lambda tensor: to_device(tensor, device), self.target))
         score = torch.tensor(float(score), dtype=torch.float64) if isinstance(score, Real) else score
         if not isinstance(score, Tensor) or score.numel() != 1:
             got = f"shape {tuple(score.shape)}" if isinstance(score, Tensor) else f"a {type(score).__name__}"
-            raise ValueError(f"{self.argument} must return a scalar, such as the mean; it returned {got}.")
+            raise ValueError(f"{name} must return a scalar, such as the mean; it returned {got}.")
         if torch.is_grad_enabled() and not score.requires_grad:
             raise ValueError("loss_fn returned a loss with no gradient. Leave out any .item() or .detach().")
         return score
 
 
 @dataclass(slots=True)
-class Flight:
-    """All that a micro-batch's backward pass needs from its forward pass."""
+class MicrobatchState:
+    """What a stage knows of one micro-batch, and keeps from its forward pass for its backward pass."""
 
+    inputs: Activations
     seed: int
-    share: float
+    share: float  # of its batch's loss
     delay: int
-    objective: Objective | None = None
-    inputs: list[Tensor] = field(default_factory=list)  # the leaves of the graph
-    skeleton: Skeleton | None = None  # how the inputs are nested
-    seen: Version = field(default_factory=dict)  # a copy of the forward's weights, if anything needs one
-    graph_weights: Version = field(default_factory=dict)  # the weights that the backward runs on
-    outputs: list[Tensor] | None = None  # those that need a gradient; None while they await a replay
-    buffers: Any = None  # as they were before the forward, for a replay
-    deferred: Callable[[], None] | None = None
+    objective: Objective | None = None  # on the last stage
+    borrowed: ByParameter = field(default_factory=dict)  # tied weights that an earlier stage owns
+    # The stage fills in the rest.
+    leaves: list[Tensor] = field(default_factory=list)  # the inputs, as the start of the graph
+    outputs: list[Tensor] = field(default_factory=list)  # its ends: those that need a gradient
+    weights: ByParameter = field(default_factory=dict)  # what it is built on, where not the live weights
+    stashed: ByParameter = field(default_factory=dict)  # a copy of the forward's weights, if one is needed
+    layers_before: ModuleState | None = None  # in place of `outputs`, while the graph awaits a replay
+    weight_pass: Callable[[], None] | None = None  # the second half of a split backward
 
 
 class Stage:
     def __init__(
-        self, layers: nn.Module, device: torch.device, plan: Plan, borrowed: Collection[str] = ()
+        self, layers: nn.Module, device: torch.device, config: Config, borrowed: Collection[str]
     ) -> None:
-        self.layers = layers
-        self.device = device
-        self.plan = plan
+        self.layers, self.device, self.config = layers, device, config
         self.weights = Weights(layers, borrowed)
-        self.updater = Updater(self.weights.trainable, device, plan)
-        self.borrowed: Version = {}  # tied weights, as their owners last sent them
-        self.flights: dict[int, Flight] = {}
-        self._snapshots: dict[int, Version] = {}  # of the current version; flights keep older ones alive
+        self.guards = Guards(self.weights.trainable, device, config)
+        self.updater = Updater(self.weights.trainable, config)
+        self.in_flight: dict[int, MicrobatchState] = {}
+        self._stashes: dict[
+            int, ByParameter
+        ] = {}  # of the newest version; micro-batches keep older ones alive
 
-    def forward(self, microbatch: int, flight: Flight, inputs: Activations, replay: bool) -> Activations:
-        """Run the layers. With `replay`, keep only the inputs, and run them again in the backward pass."""
-        self.flights[microbatch] = flight
-        self._take_in(flight, inputs)
-        flight.seen = self.weights_for(flight.delay)
-        flight.graph_weights = (flight.seen if self.plan.stash else {}) | self.borrowed
-        if replay:
-            flight.buffers = {name: buffer.clone() for name, buffer in self.layers.named_buffers()}
-            # Unlike no_grad, this still shows which outputs need a gradient, and runs the same kernels.
-            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
-                output = self.weights.run(flight.seen | self.borrowed, self._compute, flight)
-        elif flight.delay and not self.plan.stash:
-            flight.graph_weights = self.weights.aliases() | self.borrowed
-            with self.weights.overwritten(flight.seen if self.plan.predict else {}):
-                output = self.weights.run(flight.graph_weights, self._compute, flight)
+    def forward(self, microbatch: int, state: MicrobatchState, recompute: bool) -> Activations:
+        """Run the layers. With `recompute`, keep only the inputs, and run them again in the backward pass."""
+        self.in_flight[microbatch] = state
+        state.leaves = self._leaves(state.inputs)
+        state.stashed = self.stash(state.delay)
+        state.weights = state.stashed | state.borrowed
+        if recompute:
+            state.layers_before = ModuleState(self.layers)
+            output = without_activations(
+                partial(self._run, state), partial(self._replay, state), [self.device]
+            )
+            if not self.config.stash:
+                state.weights = state.borrowed
+        elif state.delay and not self.config.stash:
+            state.weights = self.weights.aliases() | state.borrowed
+            with self.weights.overwritten(state.stashed if self.config.predict else {}):
+                output = self._run(state)
         else:
-            output = self.weights.run(flight.graph_weights, self._compute, flight)
+            output = self._run(state)
 
         tensors, skeleton = flatten(output)
-        if not tensors and flight.objective is None and self.weights.trainable:
+        if not tensors and state.objective is None and self.weights.trainable:
             raise TypeError(
                 f"A stage returned a {type(output).__name__} in which no tensor can be found, so no "
                 "gradient could come back. Pass tensors across a cut, in tuples, dicts or dataclasses."
             )
         need_gradient = [tensor.requires_grad for tensor in tensors]
-        flight.outputs = None if replay else list(compress(tensors, need_gradient))
-        return Activations(list(map(Tensor.detach, tensors)), skeleton, need_gradient)
+        state.outputs = [] if recompute else list(compress(tensors, need_gradient))
+        return Activations([tensor.detach() for tensor in tensors], skeleton, need_gradient)
 
     def backward(
-        self, microbatch: int, gradients: list[Tensor | None] | None, lent: Version, defer: bool = False
+        self, microbatch: int, gradients: list[Tensor | None] | None, returned: ByParameter, split: bool
     ) -> list[Tensor | None]:
-        """Add this micro-batch's weight gradients, and return those of the inputs that need one.
+        """Add this micro-batch's weight gradients to `.grad`, and return those of the inputs that need one.
 
-        `gradients` has an entry for each output that needs one, and is None on the last stage. `lent` has
-        what borrowers found for this stage's tied weights. `defer` leaves the weights to `finish`.
+        `gradients` has an entry for each output that needs one, and is None on the last stage. `returned` has
+        what other stages found for this one's tied weights. `split` leaves the weights to `backward_weight`.
         """
-        flight = self.flights[microbatch]
-        if flight.outputs is None:
-            flight.outputs = [tensor for tensor in tensors_in(self._replay(flight)) if tensor.requires_grad]
-        if gradients is None:
-            scale = self.updater.loss_scale()  # a product may overflow float16, but a fill refuses to
-            gradients = [torch.full_like(loss, flight.share) * scale for loss in flight.outputs]
-        outputs, seeds = [], []
-        for output, gradient in zip(flight.outputs, gradients, strict=True):
-            if gradient is not None:
-                outputs.append(output)
-                seeds.append(to_device(gradient, self.device))
-        leaves = [leaf for leaf in flight.inputs if leaf.requires_grad]
+        state = self.in_flight[microbatch]
+        if state.layers_before is not None:
+            state.outputs = [tensor for tensor in tensors_in(self._replay(state)) if tensor.requires_grad]
+            state.layers_before = None
+        if (
+            gradients is None
+        ):  # the output is the loss. A product may overflow float16, but a fill refuses to.
+            gradients = [
+                torch.full_like(loss, state.share) * self.guards.loss_scale() for loss in state.outputs
+            ]
+        outputs = [
+            out for out, gradient in zip(state.outputs, gradients, strict=True) if gradient is not None
+        ]
+        arrived = [to_device(gradient, self.device) for gradient in gradients if gradient is not None]
+        leaves = [leaf for leaf in state.leaves if leaf.requires_grad]
 
-        # The weights are swapped in again because a checkpointed layer runs its forward in here.
-        if defer:
-            flight.deferred = self.weights.run(flight.graph_weights, split_backward, outputs, seeds, leaves)
+        # The weights go in place again because a layer under torch's checkpoint runs its forward in here.
+        if split:
+            with self.weights.using(state.weights):
+                state.weight_pass = split_backward(outputs, arrived, leaves)
         else:
-            with self.updater.arriving(flight.seen, flight.delay, flight.share):
-                self.weights.run(flight.graph_weights, lean_backward, outputs, seeds)
-                self._collect_gradients(flight.graph_weights, lent)
-            del self.flights[microbatch]
+            with self.updater.correcting(state.stashed, state.delay, state.share, self.guards.loss_scale()):
+                with self.weights.using(state.weights):
+                    lean_backward(outputs, arrived)
+                self._move_gradients(state, returned)
+            del self.in_flight[microbatch]
         return [leaf.grad for leaf in leaves]
 
-    def finish(self, microbatch: int) -> None:
-        """Compute the weight gradients that `backward` deferred."""
-        flight = self.flights.pop(microbatch)
-        assert flight.deferred is not None
-        self.weights.run(flight.graph_weights, flight.deferred)
+    def backward_weight(self, microbatch: int) -> None:
+        state = self.in_flight.pop(microbatch)
+        assert state.weight_pass is not None
+        with self.weights.using(state.weights):
+            state.weight_pass()
 
-    def step(self, own_norm: Tensor | None, agreed_norm: Tensor | None) -> bool:
-        self._snapshots.clear()
-        return self.updater.step(own_norm, agreed_norm)
+    def step(self, own_norm: Tensor | None, total_norm: Tensor | None) -> bool:
+        """Make the next version of the weights. Returns whether an overflow made it skip the update."""
+        self._stashes.clear()
+        overflowed = own_norm is not None and self.guards.check_and_clip(own_norm, total_norm)
+        if overflowed:
+            self.updater.zero_grad()  # the step then moves nothing, and the scheduler goes on
+        self.updater.step()
+        return overflowed
 
-    def evaluate(self, flight: Flight, inputs: Activations) -> Activations:
-        """A forward pass in evaluation mode that leaves nothing behind."""
-        modes = {module: module.training for module in self.layers.modules()}
-        self._take_in(flight, inputs)
-        try:
-            self.layers.eval()
-            with torch.no_grad():
-                return Activations.of_data(self.weights.run(self.borrowed, self._compute, flight))
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
+    def evaluate(self, state: MicrobatchState) -> Activations:
+        """A forward pass that keeps nothing."""
+        state.leaves, state.weights = self._leaves(state.inputs), state.borrowed
+        with evaluating(self.layers):
+            return Activations.of_data(self._run(state))
 
-    def weights_for(self, delay: int) -> Version:
-        """The weights of a forward with this delay: a copy, or {} where the live ones will do."""
-        if not delay or not (self.plan.stash or self.plan.predict or self.updater.needs_forward_weights):
+    def stash(self, delay: int) -> ByParameter:
+        """A copy of the weights for a forward with this delay, or {} where the live ones will do."""
+        if not delay or not (self.config.stash or self.config.predict or self.updater.needs_forward_weights):
             return {}
-        ahead = delay if self.plan.predict else 0
-        if ahead not in self._snapshots:
-            self._snapshots[ahead] = self.weights.snapshot(self.updater.predict(ahead))
-        return self._snapshots[ahead]
+        ahead = delay if self.config.predict else 0
+        if ahead not in self._stashes:
+            self._stashes[ahead] = self.weights.copy(self.updater.predict(ahead))
+        return self._stashes[ahead]
 
-    def gap(self, microbatch: int) -> Gap | float | None:
-        flight = self.flights[microbatch]
-        if not flight.delay or not self.weights.trainable:
+    def gap(self, state: MicrobatchState) -> Gap | float | None:
+        """How far the weights have moved since the micro-batch's forward. None if no copy was kept."""
+        if not state.delay or not self.weights.trainable:
             return 0.0
-        return self.weights.gap(flight.seen) if flight.seen else None
+        return self.weights.gap(state.stashed) if state.stashed else None
 
     def holdings(self) -> dict[str, list[Any]]:
-        """What this stage holds between actions, for the memory meter."""
-        flights = self.flights.values()
+        """What this stage holds between instructions, for the memory meter."""
+        states, borrowed = self.in_flight.values(), self.weights.borrowed.values()
         return {
-            "parameters": [*self.weights.owned.values(), *self.layers.buffers(), *self.borrowed.values()],
-            "gradients": [weight.grad for weight in [*self.weights.trainable, *self.borrowed.values()]],
-            "optimizer state": tensors_in(self.updater.state_dict()),
-            "stashed weights": [weight for flight in flights for weight in flight.seen.values()],
-            "activations": [tensor for flight in flights for tensor in flight.inputs],
+            "parameters": [*self.weights.owned.values(), *self.layers.buffers(), *borrowed],
+            "gradients": [weight.grad for weight in [*self.weights.trainable, *borrowed]],
+            "optimizer state": tensors_in(self.state_dict()),
+            "stashed weights": [weight for state in states for weight in state.stashed.values()],
+            "activations": [leaf for state in states for leaf in state.leaves],
         }
 
-    def tensors(self) -> dict[str, Tensor]:
-        """The parameters that this stage owns, and its buffers."""
-        return {**self.weights.owned, **dict(self.layers.named_buffers())}
+    def state_dict(self) -> dict[str, Any]:
+        """All but the layers' tensors, as `Pipeline.save` stores it."""
+        setup = self.updater.setup() | {"float16": self.guards.scale is not None}
+        parts = {name: part.state_dict() for name, part in self.updater.parts().items()}
+        return {"setup": setup, **parts, **self.guards.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = map_tensors(
+            Tensor.clone, state
+        )  # torch would adopt the tensors, and replicas would share them
+        for name, part in self.updater.parts().items():
+            part.load_state_dict(state[name])
+        self.guards.load_state_dict(state)
 
     def reset(self) -> None:
         """Forget all that is in flight."""
-        self.flights.clear()
-        self._snapshots.clear()
-        self.borrowed = {}
+        self.in_flight.clear()
+        self._stashes.clear()
+        self.weights.borrowed.clear()
         self.updater.zero_grad()
 
-    def _take_in(self, flight: Flight, inputs: Activations) -> None:
-        flight.skeleton = inputs.skeleton
+    def _leaves(self, inputs: Activations) -> list[Tensor]:
+        leaves = []
         for tensor, needs_gradient in zip(inputs.tensors, inputs.need_gradient, strict=True):
             # Between processes a strided slice arrives dense. It must here too, for the same rounding.
             dense = tensor if tensor.is_sparse or tensor.is_contiguous() else tensor.clone()
-            flight.inputs.append(to_device(dense, self.device).requires_grad_(needs_gradient))
+            leaves.append(to_device(dense, self.device).requires_grad_(needs_gradient))
+        return leaves
 
-    def _compute(self, flight: Flight, layers: Callable[[Any], Any] | None = None) -> Any:
-        reseed(self.device, flight.seed)
+    def _run(self, state: MicrobatchState) -> Any:
+        """The layers' output, or on the last stage its score."""
+        reseed(self.device, state.seed)
         # A first layer that works in place must not write to a leaf, nor to what a replay will need.
-        inputs = unflatten(list(map(Tensor.clone, flight.inputs)), flight.skeleton)
-        with self._autocast():
-            output = (layers or self.layers.forward)(inputs)
-            if flight.objective is None:
+        inputs = unflatten([leaf.clone() for leaf in state.leaves], state.inputs.skeleton)
+        autocast = (
+            torch.autocast(self.device.type, self.config.autocast) if self.config.autocast else NO_CONTEXT
+        )
+        with self.weights.using(state.weights), autocast:
+            output = self.layers.forward(inputs)
+            if state.objective is None:
                 return output
-            if not flight.share:  # the mean over no targets is NaN, and would spoil the batch's loss
-                return None
-            return flight.objective.score(output, self.device)
+            # The mean over no targets is NaN, and would spoil the batch's loss.
+            return state.objective.score(output, self.device) if state.share else None
 
-    def _replay(self, flight: Flight) -> Any:
-        """The copied buffers take this second forward's updates, so running statistics move only once."""
+    def _replay(self, state: MicrobatchState) -> Any:
+        """The forward again, on the layers as they were. What it does to their buffers is thrown away."""
+        assert state.layers_before is not None
+        with state.layers_before.restored():
+            return self._run(state)
 
-        def on_copies(inputs: Any) -> Any:
-            return torch.func.functional_call(self.layers, flight.buffers, (inputs,), tie_weights=False)
-
-        return self.weights.run(flight.graph_weights, self._compute, flight, on_copies)
-
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.plan.autocast) if self.plan.autocast else NO_CONTEXT
-
-    def _collect_gradients(self, version: Version, lent: Version) -> None:
-        """Updates land on the live weights, whichever version found the gradient."""
-        for parameter, stand_in in version.items():
-            if parameter not in self.borrowed:
-                add_gradient(parameter, stand_in.grad)
-                stand_in.grad = None
-        for parameter, gradient in lent.items():
+    def _move_gradients(self, state: MicrobatchState, returned: ByParameter) -> None:
+        """The optimizer looks at the live weights, whichever copy autograd has found a gradient for."""
+        for parameter, copy in state.weights.items():
+            if parameter not in state.borrowed:
+                add_gradient(parameter, copy.grad)
+                copy.grad = None
+        for parameter, gradient in returned.items():
             add_gradient(parameter, gradient)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients for a while. Each module then gets its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

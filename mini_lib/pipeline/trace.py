@@ -1,19 +1,27 @@
-"""What a run leaves behind: plain records, which are all that plots read."""
+"""What a run leaves behind. Each worker records its own instructions, and a `Trace` joins their reports."""
 
 import json
 import math
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple, Self, SupportsFloat
 
 import torch
+from torch import Tensor
 
-from mini_lib.memory import MemoryLog
-from mini_lib.pipeline.recorder import Report
+from mini_lib.devices import CudaClock, HostClock, is_accelerator
+from mini_lib.lean import NO_CONTEXT
+from mini_lib.memory import MemoryLog, MemoryMeter
+from mini_lib.pipeline.stage import Stage
 from mini_lib.schedule import Event, Kind, Timeline
+from mini_lib.schedule.rows import Instruction
 
 CHROME_FORMAT_VERSION = 1
+MOST_UNREAD = 1000
 
 
 @dataclass(repr=False)
@@ -80,17 +88,108 @@ class Trace:
         }
         Path(path).write_text(json.dumps(document, allow_nan=False), encoding="utf-8")
 
-    def _add(self, reports: list[Report]) -> None:
+    def _add(self, reports: list["Report"]) -> None:
         """Join what the workers report at one weight version."""
-        for batch in range(len(self.losses), reports[0].version):
+        for batch in range(len(self.losses), reports[0].steps):
             self.losses.append(sum(report.losses.get(batch, 0.0) for report in reports))
         for report in reports:
-            self.events += map(Event._make, report.rows)
+            self.events += report.events
             self.memory |= report.memory
 
     def __repr__(self) -> str:
         last = f", last loss {self.losses[-1]:.4g}" if self.losses else ""
         return f"<Trace of {len(self.losses)} batches{last}{', diverged' if self.diverged else ''}>"
+
+
+class Recording(NamedTuple):
+    """What to measure."""
+
+    zero: float | None = None  # the time that counts as 0. By default each worker takes its own start.
+    memory: bool = False
+    cuda_events: bool = False
+
+
+class Report(NamedTuple):
+    """What a worker has done since its last report."""
+
+    steps: int  # since the start of the run
+    events: list[Event]
+    losses: dict[int, float]  # by batch
+    memory: dict[int, MemoryLog]  # by stage
+
+
+@dataclass(slots=True)
+class Record:
+    """Times and meters the work in its `with`, which fills in the rest."""
+
+    instruction: Instruction
+    clock: HostClock | CudaClock
+    meter: AbstractContextManager[Any]
+    start: Any = None
+    end: Any = None
+    gap: SupportsFloat | None = None
+    bytes: int = 0
+    skipped: bool = False
+
+    def __enter__(self) -> Self:
+        self.start = self.clock.mark()
+        self.meter.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.meter.__exit__(*error)
+        self.end = self.clock.mark()
+
+    def sends(self, tensors: Iterable[Tensor | None]) -> None:
+        self.bytes = sum([tensor.numel() * tensor.itemsize for tensor in tensors if tensor is not None])
+
+
+class Recorder:
+    """One worker's part of a trace. To read a number waits for its accelerator, so there that is done in bulk."""
+
+    def __init__(self, worker: int, replica: int, stages: dict[int, Stage], recording: Recording) -> None:
+        self._worker, self._replica = worker, replica
+        zero = recording.zero or perf_counter()
+        self._clocks: dict[int, HostClock | CudaClock] = {}
+        self._meters: dict[int, MemoryMeter] = {}
+        for index, stage in stages.items():
+            on_gpu = recording.cuda_events and stage.device.type == "cuda"
+            self._clocks[index] = CudaClock(stage.device, zero) if on_gpu else HostClock(zero)
+            if recording.memory and replica == 0:
+                self._meters[index] = MemoryMeter(stage.holdings, stage.device)
+        self._most_unread = MOST_UNREAD if any(is_accelerator(s.device) for s in stages.values()) else 0
+        self._unread: list[Record] = []
+        self._unread_losses: list[tuple[int, Tensor, float]] = []
+        self._events: list[Event] = []
+        self._losses: dict[int, float] = {}
+
+    def record(self, instruction: Instruction) -> Record:
+        if len(self._unread) > self._most_unread:
+            self._read()
+        record = Record(
+            instruction, self._clocks[instruction.stage], self._meters.get(instruction.stage, NO_CONTEXT)
+        )
+        self._unread.append(record)
+        return record
+
+    def add_loss(self, batch: int, loss: Tensor, share: float) -> None:
+        self._unread_losses.append((batch, loss.clone(), share))  # it may be a view of a large buffer
+
+    def report(self, steps: int) -> Report:
+        self._read()
+        report = Report(steps, self._events, self._losses, {i: m.log() for i, m in self._meters.items()})
+        self._events, self._losses = [], {}
+        return report
+
+    def _read(self) -> None:
+        for record in self._unread:
+            start, end = record.clock.read(record.start), record.clock.read(record.end)
+            gap = None if record.gap is None else float(record.gap)
+            measured = gap, record.bytes, self._replica, record.skipped
+            self._events.append(record.instruction.event(self._worker, start, end, *measured))
+        for batch, loss, share in self._unread_losses:
+            self._losses[batch] = self._losses.get(batch, 0.0) + share * float(loss)
+        self._unread, self._unread_losses = [], []
 
 
 def _chrome_span(event: Event) -> dict[str, Any]:

@@ -1,23 +1,21 @@
-"""The versions of a stage's weights, and running its layers on one of them."""
+"""The versions of a stage's weights, and how its layers run on one of them (chapter 6).
+
+The optimizer knows only the live parameters. An older or a predicted version is a set of copies, which take
+the parameters' places in the layers for the length of a pass:
+
+    with weights.using(copies):
+        output = layers(inputs)          # autograd will leave its gradients on the copies
+"""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-# Tensors that stand in for parameters. A parameter that is not in it stands for itself.
-Version = dict[Tensor, Tensor]
-
-
-def stand_in(parameter: Tensor, value: Tensor) -> Tensor:
-    """Make `value` a leaf that takes gradients as `parameter` does, through its hooks."""
-    if value.requires_grad_(parameter.requires_grad).requires_grad and parameter._backward_hooks:
-        for hook in parameter._backward_hooks.values():
-            value.register_hook(hook)
-    return value
+ByParameter = dict[Tensor, Tensor]  # a copy or a gradient for each of some parameters
 
 
 class Gap(NamedTuple):
@@ -31,10 +29,11 @@ class Gap(NamedTuple):
 
 
 class Weights:
-    def __init__(self, layers: nn.Module, borrowed: Collection[str]) -> None:
+    def __init__(self, layers: nn.Module, borrowed_names: Collection[str]) -> None:
         self.named = dict(layers.named_parameters())
-        self.owned = {name: parameter for name, parameter in self.named.items() if name not in borrowed}
+        self.owned = {name: p for name, p in self.named.items() if name not in borrowed_names}
         self.trainable: list[Tensor] = [p for p in self.owned.values() if p.requires_grad]
+        self.borrowed: ByParameter = {}  # tied weights, as the stages that own them last sent them
         self._elements = sum(parameter.numel() for parameter in self.trainable)
         self._slots: list[tuple[Any, str, Tensor]] = [
             (module._parameters, name, parameter)
@@ -42,45 +41,49 @@ class Weights:
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
         ]
 
-    def snapshot(self, predicted: Mapping[Tensor, Tensor]) -> Version:
-        """A copy that later updates leave alone, with predicted values where there are any."""
+    def copy(self, predicted: Mapping[Tensor, Tensor]) -> ByParameter:
+        """A version that later updates leave alone, with predicted values where there are any."""
         return {p: stand_in(p, predicted[p] if p in predicted else p.data.clone()) for p in self.trainable}
 
-    def aliases(self) -> Version:
-        """The live weights, out of sight of autograd's version check: a backward will see their newest values."""
+    def aliases(self) -> ByParameter:
+        """The live weights, hidden from autograd's version check: a backward will see their newest values."""
         return {parameter: stand_in(parameter, parameter.data) for parameter in self.trainable}
 
     @contextmanager
-    def overwritten(self, version: Version) -> Iterator[None]:
-        """Write `version` into the live weights for a while."""
-        kept = {parameter: parameter.detach().clone() for parameter in version}
+    def using(self, copies: ByParameter) -> Iterator[None]:
+        """The swap that `torch.func.functional_call` makes, for a backward pass as well as a forward."""
+        slots = self._slots if copies else []
         try:
-            for parameter, value in version.items():
+            for held, name, parameter in slots:
+                held[name] = copies.get(parameter, parameter)
+            yield
+        finally:
+            for held, name, parameter in slots:
+                held[name] = parameter
+
+    @contextmanager
+    def overwritten(self, values: ByParameter) -> Iterator[None]:
+        """Write `values` into the live weights' own memory for a while, so that their aliases see them."""
+        kept = {parameter: parameter.detach().clone() for parameter in values}
+        try:
+            for parameter, value in values.items():
                 parameter.data.copy_(value.detach())
             yield
         finally:
             for parameter, value in kept.items():
                 parameter.data.copy_(value)
 
-    def run(self, version: Version, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `function` while the layers hold `version`.
+    def gap(self, copies: ByParameter) -> Gap:
+        """How far the live weights are from `copies`."""
+        return Gap([torch.dist(live.data, old.data) for live, old in copies.items()], self._elements)
 
-        This is the swap that `torch.func.functional_call` makes, with the search for the slots done once.
-        On a small stage that search takes longer than the forward pass.
-        """
-        if not version:
-            return function(*arguments)
-        try:
-            for slots, name, parameter in self._slots:
-                slots[name] = version.get(parameter, parameter)
-            return function(*arguments)
-        finally:
-            for slots, name, parameter in self._slots:
-                slots[name] = parameter
 
-    def gap(self, version: Version) -> Gap:
-        """How far the live weights are from `version`."""
-        return Gap([torch.dist(live.data, old.data) for live, old in version.items()], self._elements)
+def stand_in(parameter: Tensor, value: Tensor) -> Tensor:
+    """Make `value` a leaf that takes gradients as `parameter` does, through its hooks."""
+    if value.requires_grad_(parameter.requires_grad).requires_grad and parameter._backward_hooks:
+        for hook in parameter._backward_hooks.values():
+            value.register_hook(hook)
+    return value
 
 
 def read_tensors(layers: nn.Module) -> dict[str, Tensor]:
@@ -98,19 +101,3 @@ def write_tensors(layers: nn.Module, values: Mapping[str, Tensor]) -> None:
             setattr(module, attribute, value.to(value.device if held is None else held.device, copy=True))
         elif held is not value:
             held.copy_(value)
-
-
-class LayerState(NamedTuple):
-    """What a user may change in a model between two runs, and a copy of the model must follow."""
-
-    tensors: dict[str, Tensor]
-    training: list[bool]
-
-    @classmethod
-    def of(cls, layers: nn.Module) -> "LayerState":
-        return cls(read_tensors(layers), [module.training for module in layers.modules()])
-
-    def apply(self, layers: nn.Module) -> None:
-        write_tensors(layers, self.tensors)
-        for module, training in zip(layers.modules(), self.training, strict=True):
-            module.training = training

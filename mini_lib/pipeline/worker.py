@@ -1,239 +1,229 @@
-"""The one executor: a worker walks its row of the schedule, on every backend.
+"""The executor: a worker carries out its row of the schedule, one instruction after another (chapters 1 to 3).
 
-Its commands are tasks (see `comm.base`): at `yield` it waits for a message, and gets it.
+                activations            activations
+    inputs --> [ stage 0 ] --------> [ stage 1 ] --------> [ stage 2 ] --> loss <-- target
+               [         ] <-------- [         ] <-------- [         ] <--'
+                 gradients              gradients
+
+The worker receives and sends, and its stages compute. This one loop runs every schedule on every backend, in
+training and in evaluation. Each `yield` waits for a message, as `comm.base` explains.
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
-from dataclasses import astuple
-from time import perf_counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor
 
-from mini_lib.comm.base import Comm, Label, T, Task
-from mini_lib.memory import MemoryMeter
-from mini_lib.optim.remedy import add_gradient
-from mini_lib.pipeline.batches import Microbatch
-from mini_lib.pipeline.dealing import Source, deal
-from mini_lib.pipeline.evaluation import Metric, Score, evaluate
-from mini_lib.pipeline.peers import Activity, Peers
-from mini_lib.pipeline.plan import Plan
-from mini_lib.pipeline.recorder import Recorder, Report
-from mini_lib.pipeline.stage import Activations, Flight, Objective, Stage
-from mini_lib.pipeline.weights import LayerState
-from mini_lib.schedule import Action, Kind
+from mini_lib.batchnorm import replica_buffers
+from mini_lib.comm.base import Channel, Comm, Label, Task, Wait
+from mini_lib.comm.collectives import all_gather, all_reduce, broadcast
+from mini_lib.devices import to_device
+from mini_lib.pipeline.config import Config
+from mini_lib.pipeline.microbatch import Batch, Microbatch
+from mini_lib.pipeline.stage import Activations, MicrobatchState, Objective, Stage
+from mini_lib.pipeline.tied import TiedWeights
+from mini_lib.pipeline.trace import Recorder, Recording, Report
+from mini_lib.schedule import Kind
+from mini_lib.schedule.rows import EvaluationRow, Instruction
+
+NextBatch = Callable[[], Batch | None]  # None is the end of the data
 
 
-class Start(NamedTuple):
-    """How a `fit` begins."""
+class Run(NamedTuple):
+    """What every worker is told when a fit or an evaluation begins."""
 
     seed: int
-    updates: int  # before this fit
-    clock: float | None  # the time that counts as 0, or None for a worker's own clock
-    memory: bool
-    cuda_events: bool
-    read_ahead: bool  # whether a batch may be taken before the one ahead of it has been learnt
+    earlier_updates: int = 0
+    recording: Recording = Recording()
+    evaluating: bool = False
+    metric: Callable[[Any, Any], Any] | None = None  # in place of the loss
 
 
 class Worker:
-    def __init__(self, plan: Plan, comm: Comm, parts: Mapping[int, nn.Module]) -> None:
-        self.plan = plan
-        self.comm = comm
-        self.replica, self.row_number = divmod(comm.rank, plan.schedule.workers)
-        self.last_stage = plan.schedule.stages - 1
-        self.stages: dict[int, Stage] = {}
-        for index, layers in parts.items():
-            borrowed = [tie.alias for tie in plan.ties if tie.borrower == index]
-            self.stages[index] = Stage(layers, plan.device_of(index, self.replica), plan, borrowed)
-        self.activity = Activity(self.row_number)
-        self.peers = {i: Peers(stage, i, comm, self.activity) for i, stage in self.stages.items()}
-        self.version = 0  # updates in this fit
+    """One rank's part in one run."""
 
-    def perform(self, command: str, *arguments: Any) -> Task[Any]:
-        """Run one of the public methods below as a task, and say in any error where it happened."""
-        self.activity.begin(self.row_number, command)
-        try:
-            result = getattr(self, command)(*arguments)
-            return (yield from result) if isinstance(result, Generator) else result
-        except Exception as error:
-            error.add_note(f"This happened in {self.doing}.")
-            raise
+    def __init__(self, config: Config, comm: Comm, stages: dict[int, Stage], run: Run) -> None:
+        schedule = config.schedule
+        self.config, self.comm, self.stages, self.run = config, comm, stages, run
+        self.replica, worker = divmod(comm.rank, schedule.workers)
+        self.last_stage = schedule.stages - 1
+        self.channel = Channel(comm, config.ranks[self.replica], "evaluation's " if run.evaluating else "")
+        self.tied = TiedWeights(config, stages, self.channel, run.evaluating) if config.ties else None
+        self.recorder = Recorder(worker, self.replica, stages, run.recording)
 
-    @property
-    def doing(self) -> str:
-        stage, work, number, _ = astuple(self.activity)
-        where = f"stage {stage} of replica {self.replica}" if self.replica else f"stage {stage}"
-        return f"{where}, {work}" if number is None else f"{where}, {work} of micro-batch {number}"
-
-    def begin(self, start: Start) -> None:
-        self.start = start
-        self.row = self.plan.schedule.unroll(self.row_number)
-        self.todo: deque[Action] = deque()
+        self.row = EvaluationRow(schedule, worker) if run.evaluating else schedule.unroll(worker)
+        self.todo: deque[Instruction] = deque()
+        self.current: Instruction | None = None
+        self.batches: dict[int, list[Microbatch]] = {}  # those that have not had their step
         self.more_batches = True
-        self.deals_early = start.read_ahead and self.comm.rank == 0 and not self.plan.schedule.asynchronous
-        self.version = 0
-        self.batches: dict[int, tuple[int, list[Microbatch]]] = {}  # each with its first micro-batch's number
-        clock, devices = start.clock or perf_counter(), {i: stage.device for i, stage in self.stages.items()}
-        self.recorder = Recorder(self.row_number, self.replica, clock, devices, start.cuda_events)
-        metered = self.stages if start.memory and self.replica == 0 else {}
-        self.meters = {index: MemoryMeter(stage.holdings, stage.device) for index, stage in metered.items()}
-        self.reset()
+        self.steps = 0
 
-    def reset(self) -> None:
-        for index, stage in self.stages.items():
-            stage.reset()
-            self.peers[index].last_lent = None
+    def work(self, next_batch: NextBatch, until: float) -> Task[Report]:
+        """Go on until the run has made `until` steps, or has run out of batches."""
+        try:
+            while self.steps < until and (self.todo or self.more_batches):
+                if not self.todo:
+                    yield from self.scatter(next_batch)
+                    continue
+                self.current = instruction = self.todo.popleft()
+                match instruction.kind:
+                    case Kind.FORWARD:
+                        yield from self.forward(instruction)
+                    case Kind.BACKWARD:
+                        yield from self.backward(instruction)
+                    case Kind.WEIGHT:
+                        self.backward_weight(instruction)
+                    case Kind.STEP:
+                        yield from (
+                            self.keep_pace(instruction) if self.run.evaluating else self.step(instruction)
+                        )
+                        del self.batches[instruction.batch]
+                        self.steps += 1
+        except Exception as error:
+            error.add_note(f"This happened in {self}.")
+            raise
+        return self.recorder.report(self.steps)
 
-    def train(self, source: Source, until: float) -> Task[Report]:
-        """Walk the row until this fit has made `until` updates, or has run out of batches."""
-        while self.version < until and (self.todo or self.more_batches):
-            if not self.todo or (self.deals_early and self._awaits_last_gradient(until)):
-                yield from self._extend_row(source)
-                continue
-            action = self.todo.popleft()
-            self.activity.begin(action.stage, action.kind, action.microbatch)
-            yield action.kind
-            if action.kind == Kind.FORWARD:
-                yield from self._forward(action)
-            elif action.kind == Kind.BACKWARD:
-                yield from self._backward(action)
-            elif action.kind == Kind.WEIGHT:
-                self._weight(action)
-            else:
-                yield from self._step(action)
-        return self.recorder.report(self.version, {i: meter.log() for i, meter in self.meters.items()})
-
-    def evaluate(self, source: Source, metric: Metric | None, seed: int) -> Task[Score]:
-        return evaluate(list(self.peers.values()), source, metric, seed)
-
-    def finish(self) -> None:
-        self.comm.drain()
-        self.version = 0
-        self.reset()
-
-    def tensors(self) -> dict[int, Any]:
-        return {index: stage.tensors() for index, stage in self.stages.items() if self.replica == 0}
-
-    def updaters(self) -> dict[int, Any]:
-        return {
-            index: stage.updater.state_dict() for index, stage in self.stages.items() if self.replica == 0
-        }
-
-    def load_updaters(self, states: Mapping[int, dict[str, Any]]) -> None:
-        for index, state in states.items():
-            self.stages[index].updater.load_state_dict(state)
-
-    def load_layers(self, states: Mapping[int, LayerState]) -> None:
-        for index, state in states.items():
-            state.apply(self.stages[index].layers)
-
-    def _awaits_last_gradient(self, until: float) -> bool:
-        """With only a backward and the step to go, rank 0 is idle, and can deal the next batch for free."""
-        return len(self.todo) == 2 and self.more_batches and self.version + 1 < until
-
-    def _extend_row(self, source: Source) -> Task[None]:
-        batch = source() if self.comm.rank == 0 else None
-        parts = yield from deal(batch, Label("batch", 0, self.row.batches), self.plan, self.comm)
-        if parts is None:
+    def scatter(self, next_batch: NextBatch) -> Task[None]:
+        """Rank 0 reads a batch, and tells every worker its part. Each then unrolls its row by that batch."""
+        label = Label(f"{self.channel.prefix}batch", 0, self.row.batches)
+        if self.comm.rank == 0:
+            batch, workers = next_batch(), self.config.schedule.workers
+            for replica, ranks in enumerate(self.config.ranks):
+                for rank in range(replica * workers, (replica + 1) * workers):
+                    part = batch and batch.part(replica, inputs=rank == ranks[0], target=rank == ranks[-1])
+                    self.comm.send(rank, label, part)
+        microbatches = yield Wait(0, label)
+        if microbatches is None:
             self.more_batches = False
             self.todo += self.row.flush()
         else:
-            self.batches[self.row.batches] = self.row.microbatches, parts
-            self.todo += self.row.add_batch(len(parts))
+            self.batches[self.row.batches] = microbatches
+            self.todo += self.row.add_batch(len(microbatches))
 
-    def _forward(self, action: Action) -> Task[None]:
-        _, number, index, batch = action
-        plan, stage, peers = self.plan, self.stages[index], self.peers[index]
-        first, parts = self.batches[batch]
-        part, delay = parts[number - first], batch - self.version
+    def forward(self, instruction: Instruction) -> Task[None]:
+        """Receive activations, run the stage, and send its output on."""
+        _, number, index, batch, position, _ = instruction
+        stage, microbatch = self.stages[index], self.batches[batch][position]
         if index == 0:
-            inputs = Activations.of_data(part.inputs)
+            inputs = Activations.of_data(microbatch.inputs)
         else:
-            inputs, news = yield peers.message(index - 1, "activations", number)
-            if news:
-                stage.updater.hear_from_previous(news)
-        if plan.ties:
-            turn = number if plan.schedule.asynchronous else batch
-            yield from peers.share_tied_weights(turn, delay, version=(self.version, delay))
+            inputs, statistics = yield self.channel.receive("activations", number, source=index - 1)
+            if statistics and not self.run.evaluating:
+                stage.guards.merge_from_previous(statistics)
 
-        began = self.recorder.now(index)
-        # Nothing else goes into the seed, so neither the schedule nor the backend can change a dropout mask.
-        seed = hash((self.start.seed, self.replica, index, self.start.updates + batch, number - first))
-        flight = Flight(seed, part.share, delay)
+        state = MicrobatchState(inputs, self._seed(instruction), microbatch.share, instruction.delay)
+        if self.tied:
+            state.borrowed = yield from self.tied.share(instruction)
         if index == self.last_stage:
-            flight.objective = Objective(plan.loss_fn, part.target)
-        # Where the backward comes next, a replay would save no memory.
-        replay = plan.recompute and not (self.todo and self.todo[0] == action._replace(kind=Kind.BACKWARD))
-        outputs = self._metered(index, stage.forward, number, flight, inputs, replay)
-        if index == self.last_stage:
-            if part.share:
-                self.recorder.add_loss(batch, outputs.tensors[0], part.share)
-            self.recorder.add(action, began, self.version, delay)
-        else:
-            self.recorder.add(action, began, self.version, delay, outputs.tensors)
-            news = plan.guarded and stage.updater.news_for_next()
-            peers.send(index + 1, "activations", number, (outputs, news))
+            state.objective = Objective(self.config.loss_fn, microbatch.target, self.run.metric)
+        # Where the backward comes next, recomputing would save no memory.
+        recompute = self.config.recompute and not (self.todo and self.todo[0] == instruction.backward)
+        with self.recorder.record(instruction) as record:
+            outputs = (
+                stage.evaluate(state) if self.run.evaluating else stage.forward(number, state, recompute)
+            )
+            record.sends(outputs.tensors if index < self.last_stage else [])
 
-    def _backward(self, action: Action) -> Task[None]:
-        _, number, index, _ = action
-        plan, stage, peers = self.plan, self.stages[index], self.peers[index]
-        gradients = None
-        if index != self.last_stage:
-            gradients, news = yield peers.message(index + 1, "gradients", number)
-            if news:
-                stage.updater.hear_from_next(news)
-        # A remedy needs a tied weight's gradient micro-batch by micro-batch. Otherwise once a batch will do.
-        tied_now = plan.ties and plan.schedule.asynchronous
-        lent = (yield from peers.collect_tied_gradients(number)) if tied_now else {}
+        if index < self.last_stage:
+            message = outputs, stage.guards.for_next()
+            self.channel.send("activations", number, message, source=index, to=index + 1)
+        elif microbatch.share:
+            self.recorder.add_loss(batch, outputs.tensors[0], microbatch.share)
 
-        began, defer = self.recorder.now(index), index in plan.schedule.split_stages
-        delay, version = stage.flights[number].delay, stage.flights[number].graph_weights
-        gap = self._metered(index, stage.gap, number)
-        gradients = self._metered(index, stage.backward, number, gradients, lent, defer)
-        self.recorder.add(action, began, self.version, delay, gradients, gap)
-        if tied_now:
-            peers.return_tied_gradients(number, version)
+    def backward(self, instruction: Instruction) -> Task[None]:
+        """Receive the gradients of the stage's output, run autograd, and send those of its input back."""
+        _, number, index, *_ = instruction
+        stage, gradients = self.stages[index], None
+        state = stage.in_flight[number]
+        if index < self.last_stage:
+            gradients, statistics = yield self.channel.receive("gradients", number, source=index + 1)
+            if statistics:
+                stage.guards.merge_from_next(statistics)
+        returned = (yield from self.tied.before_backward(instruction)) if self.tied else {}
+
+        with self.recorder.record(instruction) as record:
+            record.gap = stage.gap(state)
+            split = index in self.config.schedule.split_stages
+            gradients = stage.backward(number, gradients, returned, split)
+            record.sends(gradients)
+
+        if self.tied:
+            self.tied.after_backward(instruction, state.borrowed)
         if index > 0:
-            news = plan.guarded and stage.updater.news_for_previous()
-            peers.send(index - 1, "gradients", number, (gradients, news))
+            message = gradients, stage.guards.for_previous()
+            self.channel.send("gradients", number, message, source=index, to=index - 1)
 
-    def _weight(self, action: Action) -> None:
-        began = self.recorder.now(action.stage)
-        self._metered(action.stage, self.stages[action.stage].finish, action.microbatch)
-        self.recorder.add(action, began, self.version)
+    def backward_weight(self, instruction: Instruction) -> None:
+        """The half of a split backward that no other stage waits for."""
+        with self.recorder.record(instruction):
+            self.stages[instruction.stage].backward_weight(instruction.microbatch)
 
-    def _step(self, action: Action) -> Task[None]:
-        """All of this worker's stages go through each exchange together, since they may wait for each other."""
-        plan, batch = self.plan, action.batch
-        if plan.ties and not plan.schedule.asynchronous:
-            for peers in self.peers.values():
-                peers.return_tied_gradients(batch, peers.stage.borrowed)
-            for peers in self.peers.values():
-                for parameter, gradient in (yield from peers.collect_tied_gradients(batch)).items():
-                    if parameter.grad is None or parameter.grad.is_sparse:
-                        add_gradient(parameter, gradient)
-                    else:
-                        parameter.grad += gradient  # in place, since a tied weight is often the largest
-        if plan.replicas > 1:
-            for peers in self.peers.values():
-                yield from peers.join_replicas(batch)
-        norms = {i: stage.updater.measure() for i, stage in self.stages.items()} if plan.guarded else {}
-        if plan.agrees_on_norm:
-            for index, peers in self.peers.items():
-                peers.publish_norm(batch, norms[index])
+    def step(self, instruction: Instruction) -> Task[None]:
+        """Complete the batch's gradients, and update the weights of each of this worker's stages."""
+        batch = instruction.batch
+        if self.tied:
+            yield from self.tied.before_step(batch)
+        if self.config.replicas > 1:
+            for index in self.stages:
+                yield from self.all_reduce_gradients(index, batch)
+        norms = {index: stage.guards.unscale() for index, stage in self.stages.items()}
+        total = (yield from self.total_norm(norms, batch)) if self.config.needs_total_norm else None
         for index, stage in self.stages.items():
-            self.activity.stage = index
-            agreed = (yield from self.peers[index].total_norm(batch)) if plan.agrees_on_norm else None
-            began = self.recorder.now(index)
-            skipped = self._metered(index, stage.step, norms.get(index), agreed)
-            own = action if index == action.stage else action._replace(stage=index)
-            self.recorder.add(own, began, self.version, skipped=skipped)
-        self.version += 1
-        del self.batches[batch]
+            self.current = instruction._replace(stage=index)
+            with self.recorder.record(self.current) as record:
+                record.skipped = stage.step(norms[index], total)
 
-    def _metered(self, stage: int, function: Callable[..., T], *arguments: Any) -> T:
-        if not self.meters:
-            return function(*arguments)
-        with self.meters[stage]:
-            return function(*arguments)
+    def all_reduce_gradients(self, index: int, batch: int) -> Task[None]:
+        """Shares are of the whole batch, so the sum of the replicas' gradients is their mean over it."""
+        stage, data_parallel_ranks = self.stages[index], [ranks[index] for ranks in self.config.ranks]
+        parameters, remedy = stage.weights.trainable, stage.updater.remedy
+        penalties = remedy.penalties if remedy else {}
+        own = [parameter.grad for parameter in parameters] + list(map(penalties.get, parameters))
+        sums = yield from all_reduce(
+            self.comm, data_parallel_ranks, Label("replica's gradients", index, batch), own
+        )
+        # Replicas in one process are handed the very same sums, and go on to change them in place.
+        sums = [each.to(stage.device, copy=True) if isinstance(each, Tensor) else each for each in sums]
+        for parameter, gradient, penalty in zip(parameters, sums, sums[len(parameters) :], strict=False):
+            parameter.grad = gradient
+            if penalty is not None:
+                penalties[parameter] = penalty
+        if buffers := replica_buffers(stage.layers):
+            copies = {name: buffer.clone() for name, buffer in buffers.items()}
+            first = yield from broadcast(
+                self.comm, data_parallel_ranks, Label("buffers", index, batch), copies
+            )
+            # A forward in flight may have saved these, so autograd must not see the write.
+            for name, buffer in buffers.items():
+                buffer.data.copy_(first[name])
+
+    def total_norm(self, own: dict[int, Any], batch: int) -> Task[Tensor]:
+        """The squared norm of the whole model's gradient, added up in the order of the stages."""
+        ranks, device = sorted(set(self.channel.ranks)), self.stages[min(own)].device
+        gathered = yield from all_gather(self.comm, ranks, Label("norms", 0, batch), own)
+        norms = {index: to_device(norm, device) for theirs in gathered for index, norm in theirs.items()}
+        return sum((norms[index] for index in sorted(norms)), torch.zeros((), device=device))
+
+    def keep_pace(self, instruction: Instruction) -> Task[None]:
+        """An evaluation's step: the first stage learns that a batch has left the pipe."""
+        if self.last_stage in self.stages:
+            self.channel.send("end", instruction.batch, None, source=self.last_stage, to=0)
+        if 0 in self.stages:
+            yield self.channel.receive("end", instruction.batch, source=self.last_stage)
+
+    def _seed(self, forward: Instruction) -> int:
+        """Nothing else goes into it, so neither the schedule nor the backend can change a dropout mask."""
+        run = (self.run.seed,) if self.run.evaluating else (self.run.seed, self.replica)
+        return hash((*run, forward.stage, self.run.earlier_updates + forward.batch, forward.position))
+
+    def __str__(self) -> str:
+        """Where it has got to, for the report on a failure or a time-out."""
+        index = self.current.stage if self.current else min(self.stages)
+        where = f"stage {index} of replica {self.replica}" if self.replica else f"stage {index}"
+        if self.current is None:
+            return where
+        work = "evaluation" if self.run.evaluating else self.current.kind
+        return f"{where}, {work} of micro-batch {self.current.microbatch}"

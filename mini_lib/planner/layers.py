@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.optim import Optimizer
 
-from mini_lib.clock import now
+from mini_lib.devices import now
 from mini_lib.memory import MemoryMeter
 from mini_lib.optim.remedy import Remedy
+from mini_lib.pipeline.partition import time_passes
 from mini_lib.pipeline.split_backward import split_backward
 from mini_lib.tree import map_tensors, tensors_in
 
 MakeOptimizer = Callable[[list[Any]], Optimizer]
-FEWEST_TIMINGS, MOST_TIMINGS, ENOUGH_SECONDS = 2, 5, 0.02
+MOST_TIMINGS, ENOUGH_SECONDS = 5, 0.02
 
 
 class Split(NamedTuple):
@@ -101,7 +102,7 @@ def measure_passes(
     layer.zero_grad()
     split = _measure_split(forward, flow.value, device)
     passes = Passes(
-        *_time_passes(forward, flow.value, device),
+        *time_passes(forward, flow.value, [device], MOST_TIMINGS, ENOUGH_SECONDS),
         input=sum(leaf.nbytes for leaf in tensors_in(leaves)),
         input_gradient=sum(leaf.nbytes for leaf in tensors_in(leaves) if leaf.requires_grad),
         output=sum(outputs.values()),
@@ -182,21 +183,6 @@ def _measure_split(forward: Callable[[Any], Any], value: Any, device: torch.devi
         weight_peak=max(held[second:]) - held[second],
         weight_growth=held[-1] - held[second],
     )
-
-
-def _time_passes(forward: Callable[[Any], Any], value: Any, device: torch.device) -> tuple[float, float]:
-    """The fastest of a few runs, since a busy machine can only slow one down."""
-    forwards: list[float] = []
-    backwards: list[float] = []
-    while len(forwards) < (MOST_TIMINGS if sum(forwards + backwards) < ENOUGH_SECONDS else FEWEST_TIMINGS):
-        inputs = map_tensors(lambda tensor: _leaf(tensor).clone(), value)
-        start = now(device)
-        output = forward(inputs)
-        middle = now(device)
-        torch.autograd.backward(*_seeded(output))
-        forwards.append(middle - start)
-        backwards.append(now(device) - middle)
-    return min(forwards), min(backwards)
 
 
 def measure_update(weights: Sequence[Tensor], make: MakeOptimizer, device: torch.device) -> Update:

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 from mini_lib.comm.base import Comm, Label, Task, Wait
-from mini_lib.comm.local import LocalNetwork
+from mini_lib.pipeline.backends.local import LocalNetwork
 from mini_lib.schedule import Event, Kind, Schedule, simulate
 
 Moment = Counter[str]
@@ -43,16 +44,12 @@ class Progress:
 
 def replayed(schedule: Schedule) -> set[tuple[int, int]]:
     """The (stage, micro-batch) pairs that recomputation replays: all whose backward does not come next."""
-    rows = (
-        schedule.rows
-        if not schedule.asynchronous
-        else [schedule.unroll(worker).add_batch(schedule.microbatches) for worker in range(schedule.workers)]
-    )
+    rows = [schedule.unroll(worker).add_batch(schedule.microbatches) for worker in range(schedule.workers)]
     return {
-        (action.stage, action.microbatch)
+        (instruction.stage, instruction.microbatch)
         for row in rows
-        for action, following in zip(row, [*row[1:], None], strict=True)
-        if action.kind == Kind.FORWARD and following != action._replace(kind=Kind.BACKWARD)
+        for instruction, following in zip_longest(row, row[1:])
+        if instruction.kind == Kind.FORWARD and following != instruction.backward
     }
 
 
@@ -87,7 +84,6 @@ def _in_turns(schedule: Schedule) -> list[Event]:
 
     def walk(comm: Comm) -> Task[None]:
         for event in (event for event in events if event.worker == comm.rank):
-            yield event.kind
             way = {Kind.FORWARD: 1, Kind.BACKWARD: -1}.get(event.kind)
             if way and (source := event.stage - way) in schedule.worker_of:
                 yield Wait(schedule.worker_of[source], Label(event.kind, source, event.microbatch))

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from mini_lib.checks import check_callable, check_choice, check_count
-from mini_lib.pipeline.batches import cut
+from mini_lib.devices import ForkedRng
+from mini_lib.pipeline.microbatch import split_batch
 from mini_lib.pipeline.partition import check_model, split
-from mini_lib.pipeline.randomness import UserStream
 from mini_lib.pipeline.stage import Objective
 from mini_lib.planner.layers import Flow, MakeOptimizer, measure_passes, measure_update
 from mini_lib.planner.parts import Layer, Setting, Weight, grow_stage
@@ -75,7 +75,7 @@ def profile_model(
     weights = {p: Weight(p.nbytes, p.nbytes * p.requires_grad, found) for p, found in users.items()}
 
     layers = []
-    with UserStream([where]), torch.enable_grad():
+    with ForkedRng([where]), torch.enable_grad():
         for index, part in enumerate(split(model, [1] * len(model))):
             twin, passes = copy.deepcopy(part).to(where), {}
             for setting, flow in flows.items():
@@ -107,7 +107,7 @@ def _first_microbatches(
     flows, targets = {}, {}
     for count in microbatches:
         check_count("Each entry of microbatches", count)
-        parts = cut(batch, count, replicas=1, count=None).replicas[0]  # fewer, if the rows run out
+        parts = split_batch(batch, count, replicas=1, count=None).replicas[0]  # fewer, if the rows run out
         inputs, target = map_tensors(lambda tensor: tensor.detach().to(device), parts[0][:2])
         for dtype in dtypes:
             check_choice("dtypes entry", dtype, (None, torch.bfloat16, torch.float16))

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from mini_lib.checks import check_choice, check_count, check_positive
-from mini_lib.comm.policy import BACKENDS
 from mini_lib.memory import KINDS
+from mini_lib.pipeline.backends.placement import BACKENDS
 from mini_lib.planner.moments import moments, replayed
 from mini_lib.planner.parts import Setting
 from mini_lib.planner.profile import Profile
 from mini_lib.schedule import SCHEDULES, Costs, Schedule, make_schedule, simulate
+from mini_lib.schedule.named import stages_for
 
 SYNCHRONOUS = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 PLAIN = ("sequential", "gpipe", "1f1b")  # no stale weights, split backward or shared device
@@ -48,7 +49,7 @@ class _Option(NamedTuple):
 
     @property
     def stages_per_worker(self) -> int:
-        return _stages_per_worker(self.schedule)
+        return stages_for(self.schedule, workers=1)
 
 
 class _Facts(NamedTuple):
@@ -135,7 +136,7 @@ def _options(profile: Profile, workers: int, schedules: Sequence[str], backend: 
     for name in schedules:
         check_choice("schedules entry", name, SCHEDULES)
     options = [
-        _Option(name, workers * _stages_per_worker(name), setting, recompute, backend)
+        _Option(name, stages_for(name, workers), setting, recompute, backend)
         for name, setting, recompute in product(SCHEDULES, profile.settings, (False, True))
         if name in schedules
     ]
@@ -144,10 +145,6 @@ def _options(profile: Profile, workers: int, schedules: Sequence[str], backend: 
             f"workers={workers} needs {fewest} stages, and the model has {len(profile.layers)} layers. Use fewer."
         )
     return [option for option in options if option.stages <= len(profile.layers)]
-
-
-def _stages_per_worker(schedule: str) -> int:
-    return 2 if schedule == "interleaved" else 1
 
 
 def _predict(profile: Profile, option: _Option, stages: list[int], bandwidth: float) -> Plan:

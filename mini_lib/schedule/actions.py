@@ -1,4 +1,4 @@
-"""The words of a schedule, and the record that running one leaves."""
+"""The words of a schedule, and the record that running one leaves (chapter 2)."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -12,10 +12,7 @@ class Kind(StrEnum):
 
 
 class Action(NamedTuple):
-    """One thing for a worker to do. As text it reads F0, B0 or W0.
-
-    A step is for all of a worker's stages. It carries the worker's number and the batch's last micro-batch.
-    """
+    """One thing for a worker to do with a micro-batch. As text it reads F0, B0 or W0."""
 
     kind: Kind
     microbatch: int
@@ -27,7 +24,7 @@ class Action(NamedTuple):
 
 
 class Event(NamedTuple):
-    """An action that has run, for real or in the simulator. Numbers count from the start of the run."""
+    """An instruction that has run, for real or in the simulator. Numbers count from the start of the run."""
 
     kind: Kind
     microbatch: int

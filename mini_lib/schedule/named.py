@@ -1,7 +1,18 @@
-"""The built-in schedules. Each is a function from (stages, micro-batches) to one row per worker."""
+"""The built-in schedules (chapter 2). Each is a function from (stages, micro-batches) to one row per worker.
+
+Most differ only in how many forwards a stage runs before its first backward. For stage 0 of 3:
+
+                  warm-up        steady state               cool-down
+    sequential                   F0 B0 F1 B1 F2 B2 F3 B3
+    1f1b          F0 F1          F2 B0 F3 B1                B2 B3
+    gpipe         F0 F1 F2 F3                               B0 B1 B2 B3
+
+To add one, write such a function and list it in `SCHEDULES`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import count
 
 from mini_lib.checks import check_choice, check_count
 from mini_lib.schedule.actions import Action, Kind
@@ -13,17 +24,17 @@ Rows = list[list[Action]]
 
 def sequential(stages: int, microbatches: int) -> Rows:
     """One micro-batch at a time, there and back."""
-    return [_alternate(stage, microbatches, lead=0) for stage in range(stages)]
+    return [_alternate(stage, microbatches, warmup=0) for stage in range(stages)]
 
 
 def gpipe(stages: int, microbatches: int) -> Rows:
     """Every forward, then every backward."""
-    return [_alternate(stage, microbatches, lead=microbatches) for stage in range(stages)]
+    return [_alternate(stage, microbatches, warmup=microbatches) for stage in range(stages)]
 
 
 def one_forward_one_backward(stages: int, microbatches: int) -> Rows:
-    """Just enough forwards to fill the stages ahead, then turn and turn about."""
-    return [_alternate(stage, microbatches, lead=stages - 1 - stage) for stage in range(stages)]
+    """Just enough forwards to fill the stages ahead, then a forward and a backward in turn."""
+    return [_alternate(stage, microbatches, warmup=stages - 1 - stage) for stage in range(stages)]
 
 
 def zero_bubble(stages: int, microbatches: int) -> Rows:
@@ -52,22 +63,22 @@ def interleaved(stages: int, microbatches: int) -> Rows:
         backwards = [
             Action(Kind.BACKWARD, m, stage) for round_ in rounds for stage in own[::-1] for m in round_
         ]
-        row = _merge(forwards, backwards, lead=2 * (workers - 1 - worker) + workers)
+        row = _merge(forwards, backwards, warmup=2 * (workers - 1 - worker) + workers)
         rows.append([action for action in row if action.microbatch < microbatches and action.stage < stages])
     return rows
 
 
-def _alternate(stage: int, microbatches: int, lead: int) -> list[Action]:
+def _alternate(stage: int, microbatches: int, warmup: int) -> list[Action]:
     forwards = [Action(Kind.FORWARD, microbatch, stage) for microbatch in range(microbatches)]
     backwards = [Action(Kind.BACKWARD, microbatch, stage) for microbatch in range(microbatches)]
-    return _merge(forwards, backwards, lead)
+    return _merge(forwards, backwards, warmup)
 
 
-def _merge(forwards: list[Action], backwards: list[Action], lead: int) -> list[Action]:
-    """`lead` forwards, then a forward and a backward in turn, then the backwards that are left."""
-    steady = forwards[lead:]
+def _merge(forwards: list[Action], backwards: list[Action], warmup: int) -> list[Action]:
+    """The warm-up forwards, then a forward and a backward in turn, then the cool-down backwards."""
+    steady = forwards[warmup:]
     pairs = [action for pair in zip(steady, backwards, strict=False) for action in pair]
-    return forwards[:lead] + pairs + backwards[len(steady) :]
+    return forwards[:warmup] + pairs + backwards[len(steady) :]
 
 
 SCHEDULES: dict[str, Callable[[int, int], Rows]] = {
@@ -117,3 +128,13 @@ def make_schedule(
                 f"schedule is written for {argument}={found}, but {argument}={asked}. Make them agree."
             )
     return own
+
+
+def stages_for(name: str, workers: int) -> int:
+    """The most stages that a named schedule places on that many workers.
+
+    >>> stages_for("1f1b", workers=4), stages_for("interleaved", workers=4)
+    (4, 8)
+    """
+    check_choice("schedule", name, SCHEDULES)
+    return next(stages for stages in count(workers) if len(SCHEDULES[name](stages + 1, 1)) > workers)

@@ -1,15 +1,27 @@
-"""A schedule, and how a worker's row of it unrolls as batches arrive."""
+"""A schedule, and how one worker's row of it unrolls into instructions as batches arrive (chapters 2 and 6).
+
+A schedule describes one batch. A run does not know how many will come, so a `Row` is told of them one by one.
+Here is stage 0 of 2, with two micro-batches to a batch:
+
+    told of            batch 0               batch 1               no more
+    Row                F0 F1 B0 B1 step      F2 F3 B2 B3 step
+    AsynchronousRow    F0 F1 B0              F2 B1 step F3 B2      B3 step
+
+In the second row F2 runs before batch 0's step. It sees version 0 of the weights, yet its gradient is applied
+to version 1. That difference is its delay.
+"""
 
 from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
-from mini_lib.schedule.actions import Action, Kind
+from mini_lib.schedule.actions import Action, Event, Kind
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The order of work on each worker. Make one with `make_schedule`."""
+    """The order of work on each worker, and with that the placement of the stages. `make_schedule` makes one."""
 
     stages: int
     microbatches: int
@@ -23,10 +35,12 @@ class Schedule:
 
     @cached_property
     def worker_of(self) -> dict[int, int]:
-        """The worker that runs each stage."""
-        return dict(
-            sorted({action.stage: worker for worker, row in enumerate(self.rows) for action in row}.items())
-        )
+        """The worker that runs each stage: the one in whose row it appears."""
+        placed = {action.stage: worker for worker, row in enumerate(self.rows) for action in row}
+        return dict(sorted(placed.items()))
+
+    def stages_of(self, worker: int) -> list[int]:
+        return [stage for stage, its_worker in self.worker_of.items() if its_worker == worker]
 
     @cached_property
     def split_stages(self) -> frozenset[int]:
@@ -44,8 +58,38 @@ class Schedule:
         )
 
 
+class Instruction(NamedTuple):
+    """An action in a run of many batches. Its numbers count from the start of the run.
+
+    A step is for all of a worker's stages. It carries the worker's number and the batch's last micro-batch.
+    """
+
+    kind: Kind
+    microbatch: int
+    stage: int
+    batch: int  # a batch's gradient is applied to the weight version of the same number
+    position: int  # of the micro-batch in its batch
+    version: int  # how many updates the weights of the micro-batch's forward have seen
+
+    @property
+    def delay(self) -> int:
+        return self.batch - self.version
+
+    @property
+    def backward(self) -> "Instruction":
+        """The backward pass that goes with this forward."""
+        return Instruction(Kind.BACKWARD, *self[1:])
+
+    def event(self, worker: int, start: float, end: float, *measured: Any) -> Event:
+        newest = self.version if self.kind == Kind.FORWARD else self.batch
+        return Event(*self[:4], worker, start, end, newest, self.delay, *measured)
+
+    def __str__(self) -> str:
+        return str(Action(self.kind, self.microbatch))
+
+
 class Row:
-    """One worker's actions under a synchronous schedule: all of a batch, then the step."""
+    """One worker's instructions under a synchronous schedule: all of a batch, then the step."""
 
     def __init__(self, schedule: Schedule, worker: int) -> None:
         self.schedule = schedule
@@ -53,55 +97,87 @@ class Row:
         self.batches = 0
         self.microbatches = 0
 
-    def add_batch(self, size: int) -> list[Action]:
-        """The actions that are certain once another batch, of `size` micro-batches, is known to come."""
-        step = Action(Kind.STEP, self.microbatches + size - 1, self.worker, self.batches)
-        actions = self._arrange(range(self.microbatches, self.microbatches + size), step)
+    def add_batch(self, size: int) -> list[Instruction]:
+        """The instructions that are certain once another batch, of `size` micro-batches, is known to come."""
+        step = self._instruction(Kind.STEP, self.worker, size - 1, version=self.batches)
+        instructions = self._arrange(size, step)
         self.batches += 1
         self.microbatches += size
-        return actions
+        return instructions
 
-    def flush(self) -> list[Action]:
-        """The actions that remain when no more batches come."""
+    def flush(self) -> list[Instruction]:
+        """The instructions that remain when no more batches come."""
         return []
 
-    def _arrange(self, microbatches: range, step: Action) -> list[Action]:
+    def _arrange(self, size: int, step: Instruction) -> list[Instruction]:
         # A short batch drops the micro-batches that it lacks. Dropping work cannot cause a deadlock.
         passes = [
-            Action(action.kind, microbatches[action.microbatch], action.stage, step.batch)
+            self._instruction(action.kind, action.stage, action.microbatch, version=self.batches)
             for action in self.schedule.rows[self.worker]
-            if action.microbatch < len(microbatches)
+            if action.microbatch < size
         ]
         return [*passes, step]
 
+    def _instruction(self, kind: Kind, stage: int, position: int, version: int) -> Instruction:
+        return Instruction(kind, self.microbatches + position, stage, self.batches, position, version)
+
 
 class AsynchronousRow(Row):
-    """1F1B that does not flush: a backward runs only to make room for the next forward."""
+    """1F1B with one warm-up for the whole run, and no flush: a backward runs only to make room for a forward."""
 
     def __init__(self, schedule: Schedule, worker: int) -> None:
         super().__init__(schedule, worker)
-        self.in_flight: deque[tuple[int, Action]] = deque()  # each with the step that it waits for
-        self.lead = schedule.stages - 1 - worker  # a forward for each stage ahead keeps them all busy
+        self.version = 0  # the steps so far
+        self.in_flight: deque[tuple[Instruction, Instruction]] = deque()  # forwards, with their batch's step
+        self.warmup = schedule.stages - 1 - worker  # a forward for each stage ahead keeps them all busy
         if schedule.max_delay is not None and schedule.microbatches == 1:
-            # Neighbours with equal leads take turns. Scaling the leads, not cutting them off, makes few such runs.
-            self.lead = self.lead * min(schedule.max_delay + 1, schedule.stages) // schedule.stages
+            # Neighbours with equal warm-ups take turns. Scaling, unlike capping, makes few of them equal.
+            self.warmup = self.warmup * min(schedule.max_delay + 1, schedule.stages) // schedule.stages
 
-    def _arrange(self, microbatches: range, step: Action) -> list[Action]:
-        cap = self.schedule.max_delay
-        actions = []
-        while cap is not None and self.in_flight and step.batch - self.in_flight[0][1].batch > cap:
-            actions += self._retire_oldest()
-        for microbatch in microbatches:
-            actions.append(Action(Kind.FORWARD, microbatch, self.worker, step.batch))
-            self.in_flight.append((microbatch, step))
-            if len(self.in_flight) > self.lead:
-                actions += self._retire_oldest()
-        return actions
+    def _arrange(self, size: int, step: Instruction) -> list[Instruction]:
+        instructions = []
+        while self.schedule.max_delay is not None and self.batches - self.version > self.schedule.max_delay:
+            instructions += self._oldest_backward()
+        for position in range(size):
+            forward = self._instruction(Kind.FORWARD, self.worker, position, self.version)
+            instructions.append(forward)
+            self.in_flight.append((forward, step))
+            if len(self.in_flight) > self.warmup:
+                instructions += self._oldest_backward()
+        return instructions
 
-    def flush(self) -> list[Action]:
-        return [action for _ in range(len(self.in_flight)) for action in self._retire_oldest()]
+    def flush(self) -> list[Instruction]:
+        """The cool-down."""
+        return [instruction for _ in range(len(self.in_flight)) for instruction in self._oldest_backward()]
 
-    def _retire_oldest(self) -> list[Action]:
-        microbatch, step = self.in_flight.popleft()
-        backward = Action(Kind.BACKWARD, microbatch, self.worker, step.batch)
-        return [backward, step] if microbatch == step.microbatch else [backward]
+    def _oldest_backward(self) -> list[Instruction]:
+        """With the step after it, if it is the last of its batch."""
+        forward, step = self.in_flight.popleft()
+        if forward.microbatch != step.microbatch:
+            return [forward.backward]
+        self.version += 1
+        return [forward.backward, step]
+
+
+class EvaluationRow(Row):
+    """Forwards alone. A step changes no weights here: it is where worker 0 waits for a batch to leave the pipe.
+
+    Its steps come late, so that the pipe stays full. With none, it could fill the memory with activations.
+    """
+
+    def __init__(self, schedule: Schedule, worker: int) -> None:
+        super().__init__(schedule, worker)
+        self.late_steps: deque[Instruction] = deque()
+        self.lag = schedule.workers if worker == 0 else 0
+
+    def _arrange(self, size: int, step: Instruction) -> list[Instruction]:
+        forwards = [
+            self._instruction(Kind.FORWARD, stage, position, version=self.batches)
+            for position in range(size)
+            for stage in self.schedule.stages_of(self.worker)
+        ]
+        self.late_steps.append(step)
+        return [*forwards, self.late_steps.popleft()] if len(self.late_steps) > self.lag else forwards
+
+    def flush(self) -> list[Instruction]:
+        return list(self.late_steps)

@@ -1,15 +1,15 @@
-"""The simulator: from a schedule and the cost of each action to when everything runs."""
+"""The simulator: from a schedule and the cost of each action to when everything runs (chapter 2)."""
 
 import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 from mini_lib.checks import check_count
 from mini_lib.schedule.actions import Action, Event, Kind
-from mini_lib.schedule.rows import Schedule
+from mini_lib.schedule.rows import Instruction, Schedule
 
 Table = dict[str, list[float]]  # each field of `Costs`, for each stage
 
@@ -86,71 +86,68 @@ def simulate(schedule: Schedule, batches: int = 1, costs: Costs | None = None) -
         raise TypeError(f"schedule must come from make_schedule; got a {type(schedule).__name__}.")
     check_count("batches", batches)
     table = (costs or Costs()).per_stage(schedule.stages)
-    todo = [_all_actions(schedule, worker, batches) for worker in range(schedule.workers)]
-    clocks, versions = [0.0] * schedule.workers, [0] * schedule.workers
-    done: dict[Any, Event] = {}  # by action
+    todo = [_instructions(schedule, worker, batches) for worker in range(schedule.workers)]
+    clocks = [0.0] * schedule.workers
+    done: dict[Action, Event] = {}
     while any(todo):
         done_before = len(done)
-        for worker, actions in enumerate(todo):
-            while actions and (start := _ready_at(actions[0], worker, schedule, table, done)) is not None:
-                kind, microbatch, stage, batch = action = actions.popleft()
-                start = max(start, clocks[worker])
-                clocks[worker] = start + _duration(action, schedule, table)
-                forward = None if kind == Kind.STEP else done.get((Kind.FORWARD, microbatch, stage, batch))
-                delay = forward.delay if forward else batch - versions[worker]
-                done[action] = Event(*action, worker, start, clocks[worker], versions[worker], delay)
-                versions[worker] += kind == Kind.STEP
+        for worker, row in enumerate(todo):
+            while row and (ready := _ready_at(row[0], worker, schedule, table, done)) is not None:
+                instruction, start = row.popleft(), max(ready, clocks[worker])
+                clocks[worker] = start + _duration(instruction, schedule, table)
+                action = Action(instruction.kind, instruction.microbatch, instruction.stage)
+                done[action] = instruction.event(worker, start, clocks[worker])
         if len(done) == done_before:
-            raise DeadlockError(_explain([actions[0] for actions in todo if actions], schedule, done))
+            raise DeadlockError(_explain([row[0] for row in todo if row], schedule, done))
     return Timeline(sorted(done.values(), key=attrgetter("start")))
 
 
+def _instructions(schedule: Schedule, worker: int, batches: int) -> deque[Instruction]:
+    row = schedule.unroll(worker)
+    return deque(
+        [each for _ in range(batches) for each in row.add_batch(schedule.microbatches)] + row.flush()
+    )
+
+
+def _needs(instruction: Instruction, schedule: Schedule) -> list[Action]:
+    """What must have finished before `instruction` can start."""
+    kind, microbatch, stage, *_ = instruction
+    if kind == Kind.FORWARD and stage > 0:
+        return [Action(kind, microbatch, stage - 1)]
+    if kind == Kind.BACKWARD:
+        later = [Action(kind, microbatch, stage + 1)] if stage + 1 < schedule.stages else []
+        return [Action(Kind.FORWARD, microbatch, stage), *later]
+    if kind == Kind.WEIGHT:
+        return [Action(Kind.BACKWARD, microbatch, stage)]
+    return []
+
+
 def _ready_at(
-    action: Action, worker: int, schedule: Schedule, table: Table, done: dict[Any, Event]
+    instruction: Instruction, worker: int, schedule: Schedule, table: Table, done: dict[Action, Event]
 ) -> float | None:
-    """When all that `action` needs has arrived, or None if some of it has not run yet."""
+    """When all that `instruction` needs has arrived, or None if some of it has not run yet."""
     ready = 0.0
-    for need in _needs(action, schedule):
+    for need in _needs(instruction, schedule):
         if (event := done.get(need)) is None:
             return None
-        transfer = 0 if event.worker == worker else table["transfer"][min(event.stage, action.stage)]
+        transfer = 0 if event.worker == worker else table["transfer"][min(event.stage, instruction.stage)]
         ready = max(ready, event.end + transfer)
     return ready
 
 
-def _all_actions(schedule: Schedule, worker: int, batches: int) -> deque[Action]:
-    row = schedule.unroll(worker)
-    actions = [action for _ in range(batches) for action in row.add_batch(schedule.microbatches)]
-    return deque(actions + row.flush())
+def _duration(instruction: Instruction, schedule: Schedule, table: Table) -> float:
+    kind, _, stage, *_ = instruction
+    if kind == Kind.FORWARD:
+        return table["forward"][stage]
+    if kind == Kind.STEP:  # a worker steps all its stages at once
+        return sum(table["step"][own] for own in schedule.stages_of(worker=stage))
+    deferred = table["weight_share"][stage] if stage in schedule.split_stages else 0
+    return table["backward"][stage] * (deferred if kind == Kind.WEIGHT else 1 - deferred)
 
 
-def _needs(action: Action, schedule: Schedule) -> list[Action]:
-    """What must have finished before `action` can start."""
-    kind, microbatch, stage, batch = action
-    if kind == Kind.FORWARD and stage > 0:
-        return [Action(kind, microbatch, stage - 1, batch)]
-    if kind == Kind.BACKWARD:
-        later = [Action(kind, microbatch, stage + 1, batch)] if stage + 1 < schedule.stages else []
-        return [Action(Kind.FORWARD, microbatch, stage, batch), *later]
-    if kind == Kind.WEIGHT:
-        return [Action(Kind.BACKWARD, microbatch, stage, batch)]
-    return []
-
-
-def _duration(action: Action, schedule: Schedule, table: Table) -> float:
-    if action.kind == Kind.FORWARD:
-        return table["forward"][action.stage]
-    if action.kind == Kind.STEP:  # a worker steps all its stages at once
-        return sum(
-            table["step"][stage] for stage, worker in schedule.worker_of.items() if worker == action.stage
-        )
-    deferred = table["weight_share"][action.stage] if action.stage in schedule.split_stages else 0
-    return table["backward"][action.stage] * (deferred if action.kind == Kind.WEIGHT else 1 - deferred)
-
-
-def _explain(stuck: list[Action], schedule: Schedule, done: dict[Any, Event]) -> str:
+def _explain(stuck: list[Instruction], schedule: Schedule, done: dict[Action, Event]) -> str:
     waits = []
-    for action in stuck:
-        need = next(need for need in _needs(action, schedule) if need not in done)
-        waits.append(f"stage {action.stage} waits at {action} for {need} on stage {need.stage}")
+    for instruction in stuck:
+        need = next(need for need in _needs(instruction, schedule) if need not in done)
+        waits.append(f"stage {instruction.stage} waits at {instruction} for {need} on stage {need.stage}")
     return f"schedule deadlocks: {'; '.join(waits)}. Move an awaited action earlier in its row."

@@ -1,4 +1,4 @@
-"""Read a schedule that someone has typed, and refuse one that cannot run."""
+"""Read a schedule that someone has typed, and refuse one that cannot run (chapter 2)."""
 
 import re
 from collections import Counter

@@ -10,6 +10,7 @@ from mini_lib.course.communication import LAYERS, Comparison, median_run
 from mini_lib.course.device import Device, pick_device, sized
 from mini_lib.course.schedules import TITLES
 from mini_lib.schedule import Timeline
+from mini_lib.schedule.named import stages_for
 from mini_lib.viz.controls import choice, option_slider, slider
 from mini_lib.viz.style import GREY, new_figure
 from mini_lib.viz.timeline import action_legend, draw_timeline
@@ -85,8 +86,7 @@ def run_comparison(
 def processes_widget(device: Device = None) -> RunWidget:
     device = pick_device(device)
     widths = sized(WIDTHS, gpu=WIDTHS_ON_GPU, device=device)
-    # Interleaving needs more stages than workers.
-    schedules = {title: name for name, title in TITLES.items() if name != "interleaved"}
+    schedules = {title: name for name, title in TITLES.items() if stages_for(name, workers=2) == 2}
     widget = RunWidget(
         partial(run_comparison, device=device),
         device,

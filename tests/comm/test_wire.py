@@ -6,8 +6,8 @@ import torch
 
 from mini_lib.comm import wire
 from mini_lib.comm.base import Label, Wait
-from mini_lib.comm.collectives import all_sum
-from mini_lib.comm.local import LocalNetwork
+from mini_lib.comm.collectives import all_reduce
+from mini_lib.pipeline.backends.local import LocalNetwork
 
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, torch.float32, torch.complex128]
 
@@ -55,7 +55,7 @@ def test_a_slice_travels_without_its_data_set():
 def test_a_sum_stays_within_its_group_and_skips_none():
     network = LocalNetwork(4)
     tasks = [
-        all_sum(c, [c.rank % 2, c.rank % 2 + 2], Label("x", 0, 0), [10**c.rank, None, c.rank or None])
+        all_reduce(c, [c.rank % 2, c.rank % 2 + 2], Label("x", 0, 0), [10**c.rank, None, c.rank or None])
         for c in network.comms
     ]
     assert network.take_turns(tasks) == [[101, None, 2], [1010, None, 4]] * 2

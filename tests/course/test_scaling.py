@@ -26,7 +26,7 @@ from mini_lib.course.scaling import (
     run,
     update_seconds,
 )
-from mini_lib.pipeline.connect import loopback_interface
+from mini_lib.pipeline.backends.connect import loopback_interface
 from mini_lib.schedule import Costs, make_schedule, simulate
 from mini_lib.tree import tensors_in
 from tests.chapters import ROOT, cells_of, exercises
@@ -55,7 +55,7 @@ def test_averaging_traffic_is_the_mean_of_what_workers_send(replicas, monkeypatc
     sent, send = [], Comm.send
 
     def counting(comm, receiver, label, value):
-        if label.topic in ("gradient parts", "gradient sums") and receiver != comm.rank:
+        if label.topic.endswith("replica's gradients") and receiver != comm.rank:
             sent.extend(tensor.nbytes for tensor in tensors_in(value))
         send(comm, receiver, label, value)
 

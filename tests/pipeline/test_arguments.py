@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from mini_lib import Pipeline
-from mini_lib.comm import policy
+from mini_lib.pipeline.backends import placement
 from tests.pipeline.plain import Lambda, assert_close, data, mlp, noisy_model, sgd
 
 X, Y = torch.zeros(6, 5, dtype=torch.float64), torch.zeros(6, dtype=torch.int64)
@@ -132,14 +132,16 @@ def test_what_would_lose_a_gradient_is_refused():
 def test_the_backend_suits_the_devices(monkeypatch):
     cpu, first, second = map(torch.device, ["cpu", "cuda:0", "cuda:1"])
     monkeypatch.setattr(torch.distributed, "is_backend_available", lambda name: name != "mpi")
-    assert policy.choose_backend("auto", [first, second]) == "nccl"
+    assert placement.choose_backend("auto", [first, second]) == "nccl"
     assert (
-        policy.choose_backend("auto", [first, first]) == policy.choose_backend("auto", [cpu, first]) == "shm"
+        placement.choose_backend("auto", [first, first])
+        == placement.choose_backend("auto", [cpu, first])
+        == "shm"
     )
-    assert policy.choose_backend("gloo", [first, first]) == "gloo"
+    assert placement.choose_backend("gloo", [first, first]) == "gloo"
     with pytest.raises(ValueError, match=r'one worker on each GPU. To share a GPU, use "shm" or "gloo"'):
-        policy.choose_backend("nccl", [first, first])
+        placement.choose_backend("nccl", [first, first])
     with pytest.raises(ValueError, match="this torch was built without it"):
-        policy.choose_backend("mpi", [cpu, cpu])
+        placement.choose_backend("mpi", [cpu, cpu])
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "run")
-    assert policy.choose_backend("auto", [cpu, cpu]) == "gloo"
+    assert placement.choose_backend("auto", [cpu, cpu]) == "gloo"

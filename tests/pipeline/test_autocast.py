@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from mini_lib import Pipeline, enable_autocast
-from mini_lib.pipeline import guards
 from tests.pipeline.plain import SYNCHRONOUS, Lambda, assert_close, data, mlp, sgd
 
 
@@ -18,7 +17,7 @@ def floats(count):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("schedule", SYNCHRONOUS)
 def test_equals_torchs_autocast_and_grad_scaler(schedule, dtype, recompute, monkeypatch):
-    monkeypatch.setattr(guards, "GROWTH_INTERVAL", 2)
+    monkeypatch.setattr("mini_lib.pipeline.update.GROWTH_INTERVAL", 2)
     model, batches = mlp().float(), floats(12)
     plain = copy.deepcopy(model)
     optimizer, skipped = sgd(plain.parameters()), []

@@ -22,7 +22,11 @@ POSIX = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 
 
 def workers_of(process):
-    return [child for child in process.children() if "mini_lib.pipeline.serve" in " ".join(child.cmdline())]
+    return [
+        child
+        for child in process.children()
+        if "mini_lib.pipeline.backends.server" in " ".join(child.cmdline())
+    ]
 
 
 def folders_of(workers):

@@ -1,7 +1,14 @@
-"""From the user's batches to micro-batches, each with its weight in the loss."""
+"""From the user's batches to micro-batches, each with its share of the loss (chapter 2).
 
-from collections.abc import Callable, Iterable
+A batch's loss is a mean, so the losses of its parts must be weighted by what each has counted:
+
+    targets      [3, 1, -100]    [7, 2, 5]        -100 is padding
+    share        2/5             3/5              loss = 2/5 loss_0 + 3/5 loss_1
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +19,7 @@ from torch.nn.utils.rnn import PackedSequence
 from mini_lib.tree import flatten, tensors_in, unflatten
 
 IGNORE_INDEX = -100
+QUIET_SECONDS = 3
 Count = Callable[[Any], float]
 
 
@@ -24,6 +32,11 @@ class Microbatch(NamedTuple):
 class Batch(NamedTuple):
     replicas: list[list[Microbatch]]  # equally many for each replica
     counted: float
+
+    def part(self, replica: int, inputs: bool, target: bool) -> list[Microbatch]:
+        """What one worker needs. Between the first stage and the last, that is only the shares."""
+        own = self.replicas[replica] if replica < len(self.replicas) else []  # an evaluation uses one replica
+        return [Microbatch(m.inputs if inputs else None, m.target if target else None, m.share) for m in own]
 
 
 def count_targets(target: Any) -> float | None:
@@ -54,7 +67,9 @@ def default_count(loss_fn: Any, class_weights: bool = True) -> Count | None:
     return None if ignored == IGNORE_INDEX and weight is None else count
 
 
-def cut(batch: Any, microbatches: int, replicas: int, count: Count | None, training: bool = False) -> Batch:
+def split_batch(
+    batch: Any, microbatches: int, replicas: int, count: Count | None, training: bool = False
+) -> Batch:
     """Near-equal parts along dimension 0: first one for each replica, and then its micro-batches."""
     if not isinstance(batch, (tuple, list)) or len(batch) != 2:
         got = f"{len(batch)} values" if isinstance(batch, (tuple, list)) else f"a {type(batch).__name__}"
@@ -66,7 +81,7 @@ def cut(batch: Any, microbatches: int, replicas: int, count: Count | None, train
     per_replica = min(microbatches, max(rows // replicas, 1))
     spans = [span for own in _near_equal(range(rows), replicas) for span in _near_equal(own, per_replica)]
     if len(spans) > 1:
-        _check_cuttable(batch, tensors, rows)
+        _check_splittable(batch, tensors, rows)
     parts = [unflatten([_rows(tensor, span, rows) for tensor in tensors], skeleton) for span in spans]
 
     if training and len(spans) == 1 and count is None:  # nothing to weigh, and counting would wait for a GPU
@@ -96,7 +111,7 @@ def _near_equal(rows: range, parts: int) -> list[range]:
     ]
 
 
-def _check_cuttable(batch: Any, tensors: list[Tensor], rows: int) -> None:
+def _check_splittable(batch: Any, tensors: list[Tensor], rows: int) -> None:
     odd = [tuple(tensor.shape) for tensor in tensors if tensor.dim() and tensor.shape[0] not in (1, rows)]
     if odd or any(isinstance(side, PackedSequence) for side in batch):
         raise ValueError(
@@ -113,15 +128,16 @@ def _rows(tensor: Tensor, span: range, rows: int) -> Tensor:
 
 
 class Feed:
-    """Hands out cut batches, and then None. An error in the data ends it too, so that the pipe can empty."""
+    """Hands out split batches, and then None. An error in the data ends it too, so that the pipe can empty."""
 
-    def __init__(self, batches: Iterable[Any], cut: Callable[[Any], Batch]) -> None:
+    def __init__(self, batches: Iterable[Any], split: Callable[[Any], Batch]) -> None:
         try:
             self._batches = iter(batches)
         except TypeError:
             kind = type(batches).__name__
             raise TypeError(f"batches must be an iterable of (inputs, target); got a {kind}.") from None
-        self._cut = cut
+        self._split = split
+        self.counts: list[float] = []  # of the batches so far
         self.reading = False
         self.stopped = False
         self.error: BaseException | None = None
@@ -130,7 +146,9 @@ class Feed:
         if not self.stopped:
             try:
                 self.reading = True
-                return self._cut(next(self._batches))
+                batch = self._split(next(self._batches))
+                self.counts.append(batch.counted)
+                return batch
             except StopIteration:
                 self.stop()
             except (Exception, KeyboardInterrupt) as error:
@@ -142,3 +160,25 @@ class Feed:
     def stop(self, error: BaseException | None = None) -> None:
         self.stopped = True
         self.error = self.error or error
+
+
+def with_progress(batches: Iterable[Any]) -> Iterator[Any]:
+    """A progress bar that only long runs get."""
+    remaining, began = iter(batches), monotonic()
+    for done, batch in enumerate(remaining, start=1):
+        yield batch
+        if monotonic() - began > QUIET_SECONDS:
+            try:
+                from tqdm.auto import tqdm  # here, since a short run should not pay for the import
+            except ImportError:
+                yield from remaining
+            else:
+                yield from tqdm(remaining, total=_length(batches), initial=done, unit="batch", leave=False)
+            return
+
+
+def _length(batches: Iterable[Any]) -> int | None:
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:  # a DataLoader over a stream has the method, but no answer
+        return None

@@ -1,27 +1,44 @@
-"""Everything about a pipeline that its workers must agree on."""
+"""Everything about a pipeline that its workers must agree on.
+
+A *stage* is some consecutive layers. A *worker* runs one row of the schedule, and so one stage or several. A
+*replica* is a copy of the whole pipeline, and a *rank* is one worker of one replica. With "interleaved":
+
+                 worker 0       worker 1
+                 stages 0, 2    stages 1, 3
+    replica 0    rank 0         rank 1
+    replica 1    rank 2         rank 3
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from mini_lib.checks import check_callable, check_choice, check_positive
-from mini_lib.pipeline.ties import Tie
 from mini_lib.schedule import Schedule
 
 
+class Tie(NamedTuple):
+    """A weight that two stages use."""
+
+    owner: int
+    name: str  # in the model, as the owner knows it
+    borrower: int
+    alias: str  # as the borrower knows it
+
+
 @dataclass(frozen=True)
-class Plan:
-    """The arguments of `Pipeline`, resolved. Ranks number the workers replica by replica."""
+class Config:
+    """The arguments of `Pipeline`, resolved and checked."""
 
     schedule: Schedule
     replicas: int
-    devices: list[torch.device]
+    devices: list[torch.device]  # of each stage, replica by replica
     ties: list[Tie]
     loss_fn: Callable[[Any, Any], Tensor]
     optimizer: Callable[[list[Any]], Optimizer]
@@ -36,9 +53,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         check_callable("loss_fn", self.loss_fn, "torch.nn.functional.cross_entropy")
-        if isinstance(self.loss_fn, torch.nn.Module) and any(
-            p.requires_grad for p in self.loss_fn.parameters()
-        ):
+        if isinstance(self.loss_fn, nn.Module) and any(p.requires_grad for p in self.loss_fn.parameters()):
             raise ValueError(
                 "loss_fn has trainable parameters, which no stage would train. Put them in the model."
             )
@@ -53,41 +68,33 @@ class Plan:
         check_choice("clip_mode", self.clip_mode, ("global", "local", "stale"))
         check_positive("timeout", self.timeout)
 
-    @property
+    @cached_property
     def world(self) -> int:
+        """The number of ranks."""
         return self.schedule.workers * self.replicas
 
     @cached_property
-    def guarded(self) -> bool:
-        """Whether a step clips, or watches for overflow."""
-        return self.clip_norm is not None or self.autocast == torch.float16
+    def ranks(self) -> list[list[int]]:
+        """`ranks[replica][stage]` runs that stage."""
+        firsts = range(0, self.world, self.schedule.workers)
+        return [[first + worker for worker in self.schedule.worker_of.values()] for first in firsts]
 
     @cached_property
-    def agrees_on_norm(self) -> bool:
-        """Whether each step waits for every stage's gradient norm: to clip by it, or to skip an overflow together."""
+    def needs_total_norm(self) -> bool:
+        """Whether a step waits for every stage's gradient norm: to clip by it, or to skip an overflow together."""
         clips = self.clip_norm is not None and self.clip_mode == "global"
         return clips or (self.autocast == torch.float16 and not self.schedule.asynchronous)
 
-    def rank_of(self, stage: int, replica: int) -> int:
-        return replica * self.schedule.workers + self.schedule.worker_of[stage]
-
-    def stages_of(self, rank: int) -> list[int]:
-        return [
-            stage
-            for stage, worker in self.schedule.worker_of.items()
-            if worker == rank % self.schedule.workers
-        ]
-
-    def replica_of(self, rank: int) -> int:
-        return rank // self.schedule.workers
-
-    def device_of(self, stage: int, replica: int) -> torch.device:
-        return self.devices[replica * self.schedule.stages + stage]
+    def stages_of(self, rank: int) -> dict[int, torch.device]:
+        """A rank's stages, each with its device."""
+        replica, worker = divmod(rank, self.schedule.workers)
+        devices = self.devices[replica * self.schedule.stages :]
+        return {stage: devices[stage] for stage in self.schedule.stages_of(worker)}
 
     def home_of(self, rank: int) -> torch.device:
-        """The device of a worker's first stage."""
-        return self.device_of(self.stages_of(rank)[0], self.replica_of(rank))
+        """The device of a rank's first stage."""
+        return next(iter(self.stages_of(rank).values()))
 
     def name_of(self, rank: int) -> str:
         name = " and ".join(f"stage {stage}" for stage in self.stages_of(rank))
-        return f"{name} of replica {self.replica_of(rank)}" if self.replicas > 1 else name
+        return f"{name} of replica {rank // self.schedule.workers}" if self.replicas > 1 else name

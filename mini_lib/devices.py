@@ -1,0 +1,115 @@
+"""What differs from one kind of device to another: copying to it, timing it, and its random generator."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from time import perf_counter
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, without holding up the work that is queued on a GPU."""
+    if tensor.device == device:
+        return tensor
+    if device.type != "cuda" or tensor.is_sparse:
+        return tensor.to(device)
+    arriving, computing = _side_stream(device), torch.cuda.current_stream(device)
+    leaving = _side_stream(tensor.device) if tensor.is_cuda else arriving
+    if tensor.is_cuda:
+        leaving.wait_stream(torch.cuda.current_stream(tensor.device))
+        tensor.record_stream(leaving)  # or the allocator may reuse its memory in mid-copy
+    with torch.cuda.stream(leaving), torch.cuda.stream(arriving):
+        copy = tensor.to(device, non_blocking=True)
+    computing.wait_stream(arriving)
+    copy.record_stream(computing)
+    return copy
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def now(*devices: torch.device) -> float:
+    """The time in seconds, once these devices have finished all that was launched on them."""
+    for device in filter(is_accelerator, set(devices)):
+        torch.get_device_module(device).synchronize(*[] if device.type == "mps" else [device])
+    return perf_counter()
+
+
+class HostClock:
+    """Times work in seconds since `zero`. A mark is taken at once, and read later."""
+
+    mark = staticmethod(perf_counter)
+
+    def __init__(self, zero: float) -> None:
+        self._zero = zero
+
+    def read(self, mark: float) -> float:
+        return mark - self._zero
+
+
+class CudaClock:
+    """Times a GPU's work without waiting for it, in seconds since `zero`, a time on the host's clock.
+
+    A launch returns at once, so the host's clock times only the launch. A CUDA event queues behind the work,
+    and the GPU stamps it with the time when it gets there.
+    """
+
+    def __init__(self, device: torch.device, zero: float) -> None:
+        self._device = device
+        self._last = self.mark()
+        self._last.synchronize()  # sets the two clocks against each other
+        self._seconds = perf_counter() - zero
+
+    def mark(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def read(self, event: Any) -> float:
+        """Read events in their order. Each is timed from the one before, since CUDA gives a float32."""
+        event.synchronize()
+        self._seconds += self._last.elapsed_time(event) / 1000
+        self._last = event
+        return self._seconds
+
+
+def reseed(device: torch.device, seed: int) -> None:
+    """Seed the generators that work on `device` draws from. `torch.manual_seed` would seed every device's."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif is_accelerator(device):
+        torch.get_device_module(device).manual_seed(seed)
+
+
+class ForkedRng:
+    """`torch.random.fork_rng` for any devices: the user's random numbers go on as if the `with` had not been."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._accelerators = [(torch.get_device_module(d), d) for d in set(devices) if is_accelerator(d)]
+
+    def __enter__(self) -> Self:
+        self._state = torch.get_rng_state()
+        self._device_states = [module.get_rng_state(device) for module, device in self._accelerators]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch.set_rng_state(self._state)
+        for (module, device), state in zip(self._accelerators, self._device_states, strict=True):
+            module.set_rng_state(state, device)
+
+    def outside(self, function: Callable[[], Any]) -> Any:
+        """Call `function` on the user's generators, so that a DataLoader shuffles as it would with no pipeline."""
+        self.__exit__()
+        try:
+            return function()
+        finally:
+            self.__enter__()

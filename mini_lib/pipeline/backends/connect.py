@@ -1,0 +1,58 @@
+"""Join a rank that has a process to itself to the others, through torch.distributed."""
+
+import os
+import socket
+from itertools import combinations, pairwise
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from mini_lib.comm.distributed import DistributedComm
+from mini_lib.pipeline.config import Config
+from mini_lib.schedule import simulate
+
+LONGEST_TIMEOUT = 14 * 24 * 3600.0
+
+
+def loopback_interface() -> str:
+    names = {name for _, name in socket.if_nameindex()}
+    return next((name for name in ("lo", "lo0") if name in names), "Loopback Pseudo-Interface 1")  # Windows
+
+
+def join_on_loopback(folder: Path, rank: int, world: int) -> None:
+    """Initialise torch.distributed among processes of this machine, out of the network's reach."""
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback_interface()
+    store = dist.FileStore(str(folder / "store"), world)  # unlike a TCP store, it opens no port
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
+
+
+def connect_distributed(config: Config, name: str, timeout: float) -> DistributedComm:
+    """This process's end of the network. torch.distributed must be initialised."""
+    comm = DistributedComm(
+        "mpi" if name == "mpi" else "gloo", send_window(config), min(timeout, LONGEST_TIMEOUT)
+    )
+    device = config.home_of(comm.rank)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if name == "nccl":
+        comm.connect_devices("nccl", device, busy_links(config))
+    return comm
+
+
+def send_window(config: Config) -> int:
+    """More messages than one rank can have sent to another without an answer, so that the bound cannot deadlock."""
+    schedule = config.schedule
+    depth = schedule.stages if schedule.asynchronous else max(simulate(schedule).held)
+    per_microbatch = 2 + len(config.ties)  # its batch, its activations or gradients, and its tied weights
+    per_step = 1 + 3 * max(map(len, map(schedule.stages_of, range(schedule.workers))))  # norms, sums, buffers
+    evaluation = schedule.workers + 2  # the batches that enter before the first is known to have left
+    return (depth + 1) * per_microbatch + per_step + evaluation
+
+
+def busy_links(config: Config) -> set[tuple[int, int]]:
+    """The pairs of ranks that exchange large tensors: neighbours, sharers of a weight, and replicas."""
+    pairs = [pair for ranks in config.ranks for pair in pairwise(ranks)]
+    pairs += [(ranks[tie.owner], ranks[tie.borrower]) for ranks in config.ranks for tie in config.ties]
+    pairs += [pair for ranks in zip(*config.ranks, strict=True) for pair in combinations(ranks, 2)]
+    return {(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]}

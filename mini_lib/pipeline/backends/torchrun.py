@@ -1,0 +1,103 @@
+"""Workers that a launcher has started: every process runs the user's program, and is one rank."""
+
+import atexit
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from mini_lib.comm.base import PeerLostError, T
+from mini_lib.devices import ForkedRng
+from mini_lib.pipeline.backends.base import Backend, Rank, StageError, owned_tensors, place
+from mini_lib.pipeline.backends.connect import connect_distributed
+from mini_lib.pipeline.config import Config
+from mini_lib.pipeline.microbatch import Feed
+from mini_lib.pipeline.trace import Report
+from mini_lib.pipeline.weights import read_tensors, write_tensors
+
+
+class TorchrunBackend(Backend):
+    shares_clock = False  # the processes may be on several machines
+
+    def __init__(self, config: Config, parts: Sequence[nn.Module], name: str) -> None:
+        super().__init__(config, parts)
+        if not dist.is_initialized():
+            dist.init_process_group("mpi" if name == "mpi" else "gloo")
+            atexit.register(_leave_group)
+        if dist.get_world_size() != config.world:
+            raise ValueError(
+                f"stages and replicas make {config.world} workers, but {dist.get_world_size()} processes were "
+                f"launched. Launch {config.world} in all, or change stages or replicas."
+            )
+        if name == "nccl":
+            _check_own_gpu(config)
+        self.comm = connect_distributed(config, name, config.timeout)
+        # Each process has built a model of its own, perhaps from another seed.
+        for part, tensors in zip(parts, self.once(lambda: list(map(read_tensors, parts))), strict=True):
+            write_tensors(part, tensors)
+        place(dict(enumerate(parts)), config.stages_of(self.comm.rank))
+        self.rank = Rank(config, self.comm, dict(enumerate(parts)))
+
+    def work(self, feed: Feed, until: float) -> list[Report]:
+        with self._watching(), ForkedRng([self.config.home_of(self.comm.rank)]) as rng, torch.enable_grad():
+            report = self.comm.run(self.rank.workers[-1].work(partial(rng.outside, feed), until))
+        # Only rank 0 has read the batches, and all must stop alike.
+        failure = feed.error and RuntimeError(f"Rank {self.comm.rank} stopped with {feed.error!r}")
+        reports, failures = zip(*self.comm.gather((report, failure)), strict=True)
+        if any(failures):
+            feed.stop(next(filter(None, failures)))
+        return list(reports)
+
+    def call_each(self, method: Callable[..., T], arguments: Sequence[Sequence[Any]]) -> list[T]:
+        with self._watching():
+            result = method(self.rank, *arguments[self.comm.rank])
+        return self.comm.gather(result)
+
+    def pull(self) -> None:
+        for index, tensors in enumerate(self.read(owned_tensors)):
+            if index not in self.rank.stages:
+                write_tensors(self.parts[index], tensors)
+
+    def once(self, function: Callable[[], T]) -> T:
+        outcome: tuple[Any, Exception | None] = None, None
+        if self.comm.rank == 0:
+            try:
+                outcome = function(), None
+            except Exception as error:
+                outcome = None, error  # every process raises it, so that none waits for the others
+        result, failure = self.comm.gather(outcome)[0]
+        if failure is not None:
+            raise failure
+        return result
+
+    def recover(self) -> int:
+        self.rank.reset()
+        return 0
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        try:
+            yield
+        except PeerLostError as error:
+            where = self.rank.workers[-1] if self.rank.workers else self.config.name_of(self.comm.rank)
+            awaited = self.comm.waiting_for or "its sends to be received"
+            raise StageError(f"{where} waits in vain for {awaited}: {error}") from error
+
+
+def _check_own_gpu(config: Config) -> None:
+    gpus: list[Any] = [None] * config.world
+    own = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), config.home_of(dist.get_rank())
+    dist.all_gather_object(gpus, own)
+    if len(set(gpus)) < config.world:
+        raise ValueError('backend="nccl" allows one worker on each GPU. Pass devices="cuda", or use "gloo".')
+
+
+def _leave_group() -> None:
+    with suppress(AssertionError, ValueError):  # the program may have left it already
+        dist.destroy_process_group()

@@ -1,0 +1,230 @@
+"""From a stage's gradients to its next weights (chapters 7 and 8).
+
+    backward --> remedy --> all-reduce --> unscale --> check for overflow --> clip --> optimizer --> scheduler
+                 Updater    Worker         '-------------- Guards ---------------'     '----- Updater -----'
+
+Each stage has an optimizer of its own. Only the guards depend on the other stages' gradients.
+"""
+
+from contextlib import AbstractContextManager
+from dataclasses import astuple, dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from mini_lib.lean import NO_CONTEXT, lean_step
+from mini_lib.optim import WeightPredictor
+from mini_lib.optim.remedy import Remedy, parameters_of
+from mini_lib.pipeline.config import Config
+from mini_lib.pipeline.weights import ByParameter
+
+FIRST_SCALE = 2.0**16
+GROWTH_INTERVAL = 2000
+SAVED_SCALE = (
+    "wish",
+    "wish_before",
+    "safe_updates",
+    "current",
+)  # the fields of `LossScale`, as a file has them
+
+
+class Updater:
+    """A stage's optimizer, with its scheduler and its ways to deal with a delay."""
+
+    def __init__(self, parameters: list[Tensor], config: Config) -> None:
+        self.parameters = parameters
+        self.optimizer = _make_optimizer(config, parameters) if parameters else None
+        self.scheduler = _make_scheduler(config, self.optimizer) if self.optimizer else None
+        self.remedy = self.optimizer if isinstance(self.optimizer, Remedy) else None
+        self.needs_forward_weights = self.remedy is not None and self.remedy.needs_forward_weights
+        self.predictor = None
+        if self.optimizer and config.predict and config.schedule.asynchronous:
+            self.predictor = WeightPredictor(self.optimizer, self.scheduler)
+
+    def predict(self, delay: int) -> ByParameter:
+        return self.predictor.predict(delay) if self.predictor else {}
+
+    def correcting(
+        self, stashed: ByParameter, delay: int, share: float, loss_scale: float
+    ) -> AbstractContextManager[None]:
+        """Surrounds a backward pass, so that a remedy sees each micro-batch's gradient on its own."""
+        if self.remedy is None or not delay:
+            return NO_CONTEXT
+        return self.remedy.stale(stashed or None, delay=delay, share=share, loss_scale=loss_scale)
+
+    def step(self) -> None:
+        if self.predictor:
+            self.predictor.step()  # the optimizer's, which it measures
+        elif self.optimizer:
+            lean_step(self.optimizer)
+        if self.scheduler:
+            self.scheduler.step()
+        self.zero_grad()
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+        if self.remedy:
+            self.remedy.penalties.clear()
+
+    def setup(self) -> dict[str, Any]:
+        """What a saved state must share with this updater to be loaded into it."""
+        optimizer = type(self.optimizer).__name__
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return {
+            "optimizer": f"{optimizer}({type(self.remedy.inner).__name__})" if self.remedy else optimizer,
+            "parameter groups": [len(group["params"]) for group in groups],
+            "lr_scheduler": self.scheduler and type(self.scheduler).__name__,
+            "predict": self.predictor is not None,
+        }
+
+    def parts(self) -> dict[str, Any]:
+        """Those that have a `state_dict`, under the names that a saved file gives them."""
+        parts = {"optimizer": self.optimizer, "scheduler": self.scheduler, "predictor": self.predictor}
+        return {name: part for name, part in parts.items() if part is not None}
+
+
+class Statistics(NamedTuple):
+    """What a stage knows of the gradients on its side of a cut. It travels with activations and gradients."""
+
+    squared_norm: Any
+    loss_scale: float
+
+
+class Guards:
+    """Clipping and loss scaling.
+
+    Under "async" no stage may wait for another's current gradient. So each passes on the latest statistics
+    that it has. What a stage knows then follows from the schedule, and not from timing.
+    """
+
+    def __init__(self, parameters: list[Tensor], device: torch.device, config: Config) -> None:
+        self.parameters, self.device, self.config = parameters, device, config
+        self.scale = LossScale() if config.autocast == torch.float16 else None
+        self.active = config.clip_norm is not None or self.scale is not None
+        # The latest squared norms: of this stage, and summed over the stages on either side.
+        self.norms: dict[str, Any] = {"before": 0.0, "own": 0.0, "after": 0.0}
+
+    def loss_scale(self) -> float:
+        return self.scale.in_force() if self.scale else 1.0
+
+    def for_next(self) -> Statistics | None:
+        if not self.active:
+            return None
+        return Statistics(self.norms["before"] + self.norms["own"], self.scale.lowest if self.scale else 1.0)
+
+    def for_previous(self) -> Statistics | None:
+        return Statistics(self.norms["after"] + self.norms["own"], self.loss_scale()) if self.active else None
+
+    def merge_from_previous(self, statistics: Statistics) -> None:
+        self.norms["before"] = self._here(statistics.squared_norm)
+        if self.scale:
+            self.scale.proposed_before = statistics.loss_scale
+
+    def merge_from_next(self, statistics: Statistics) -> None:
+        self.norms["after"] = self._here(statistics.squared_norm)
+        if self.scale:
+            self.scale.current = statistics.loss_scale
+
+    def unscale(self) -> Tensor | None:
+        """Take the loss scale off the gradients, and return their squared norm. Overflow makes it infinite."""
+        if not self.active:
+            return None
+        gradients = self._gradients()
+        if self.scale and gradients:
+            torch._foreach_div_(gradients, self.scale.in_force())
+        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        norms = torch.stack(torch._foreach_norm(dense) if dense else [torch.zeros((), device=self.device)])
+        return norms.to(torch.promote_types(norms.dtype, torch.float32)).square().sum()
+
+    def check_and_clip(self, own: Tensor, total: Tensor | None) -> bool:
+        """Whether float16 has overflowed, by the squared norm of this stage and, if it is known, of the model."""
+        norm = own if total is None else self._here(total)
+        if self.scale:
+            overflowed = not norm.isfinite()  # waits for the device, as GradScaler does
+            self.scale.update(overflowed)
+            if overflowed:
+                return True
+        if self.config.clip_norm:
+            if self.config.clip_mode == "local":
+                norm = own
+            elif self.config.clip_mode == "stale":
+                self.norms["own"] = own
+                norm = self.norms["before"] + own + self.norms["after"]
+            if gradients := self._gradients():  # by the rule of `clip_grad_norm_`
+                torch._foreach_mul_(gradients, (self.config.clip_norm / (norm.sqrt() + 1e-6)).clamp(max=1))
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        scale = self.scale and dict(zip(SAVED_SCALE, astuple(self.scale), strict=True))
+        return {"norms": dict(self.norms), "scale": scale}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.norms = {side: self._here(state["norms"][side]) for side in self.norms}
+        if self.scale:
+            self.scale = LossScale(*(state["scale"][name] for name in SAVED_SCALE))
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+
+    def _here(self, norm: Any) -> Any:
+        return norm.to(self.device) if isinstance(norm, Tensor) else norm
+
+
+@dataclass
+class LossScale:
+    """torch's GradScaler rule, for a stage that may be alone in seeing an overflow.
+
+    Each stage proposes a scale: half the one that overflowed, or twice one that has long been safe. The last
+    stage scales the loss by the lowest proposal that has reached it, and that scale goes back with the gradient.
+    """
+
+    proposed: float = FIRST_SCALE
+    proposed_before: float = float("inf")  # the lowest among the stages before this one
+    safe_updates: int = 0
+    current: float | None = None  # on the gradients that are being added up
+
+    @property
+    def lowest(self) -> float:
+        return min(self.proposed, self.proposed_before)
+
+    def in_force(self) -> float:
+        self.current = self.current or self.lowest
+        return self.current
+
+    def update(self, overflowed: bool) -> None:
+        scale, self.current = self.in_force(), None
+        self.safe_updates = 0 if overflowed else self.safe_updates + 1
+        if overflowed:
+            self.proposed = min(self.proposed, scale / 2)
+        elif self.safe_updates == GROWTH_INTERVAL:
+            self.proposed, self.safe_updates = max(self.proposed, scale * 2), 0
+
+
+def _make_optimizer(config: Config, parameters: list[Tensor]) -> Optimizer:
+    optimizer = config.optimizer(list(parameters))
+    if not isinstance(optimizer, Optimizer) or not set(parameters_of(optimizer)) <= set(parameters):
+        raise TypeError(
+            "optimizer must return a torch optimizer over the parameters that it is given, and no others, "
+            "as in lambda params: torch.optim.SGD(params, lr=0.1)."
+        )
+    if isinstance(getattr(optimizer, "inner", optimizer), torch.optim.LBFGS):
+        raise TypeError(
+            "optimizer returned LBFGS, which must run the whole model again in its step. Use another."
+        )
+    return optimizer
+
+
+def _make_scheduler(config: Config, optimizer: Optimizer) -> LRScheduler | None:
+    if config.lr_scheduler is None:
+        return None
+    scheduler = config.lr_scheduler(optimizer)
+    if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ReduceLROnPlateau):
+        raise TypeError(
+            "lr_scheduler must return a torch scheduler that steps without a metric, as in "
+            f"lambda optimizer: StepLR(optimizer, 100); got a {type(scheduler).__name__}."
+        )
+    return scheduler
