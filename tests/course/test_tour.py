@@ -70,21 +70,25 @@ def test_staleness_hurts_and_gap_aware_wins_much_of_it_back(races):
     assert means["stale"] + 5 <= means["Gap-Aware"] < means["synchronous"] - 3
 
 
+@pytest.mark.slow
 def test_two_stages_are_nearly_harmless(races):
     means = races["2 stages"]
     assert max(means.values()) - min(means.values()) < 4
 
 
+@pytest.mark.slow
 def test_at_a_high_rate_only_the_stale_run_blows_up(races):
     means = races["high rate"]
     assert means["stale"] == 0 and means["Gap-Aware"] > 30
 
 
+@pytest.mark.slow
 def test_gap_aware_loses_at_a_low_rate(races):
     means = races["low rate"]
     assert means["Gap-Aware"] < means["stale"] < means["synchronous"]
 
 
+@pytest.mark.slow
 def test_without_momentum_staleness_costs_little(races):
     means = races["no momentum"]
     assert means["Gap-Aware"] < means["stale"] == pytest.approx(means["synchronous"], abs=1.5)
