@@ -1,7 +1,7 @@
 import os
 import signal
 import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,7 +45,7 @@ def no_processes_when_quick(pytestconfig):
     start = subprocess.Popen.__init__
 
     def start_or_skip(self, args, *others, **options):
-        if isinstance(args, list | tuple) and str(args[0]) == sys.executable:
+        if isinstance(args, list | tuple) and Path(args[0]).name.startswith("python"):
             pytest.skip("starts a process")
         start(self, args, *others, **options)
 
