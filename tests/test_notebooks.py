@@ -54,6 +54,7 @@ def test_it_starts_with_the_standard_cell(chapter):
     assert code_cells(chapter)[0]["source"] == standard.strip()
 
 
+@pytest.mark.slow
 def test_each_exercise_has_a_hint_waits_untouched_and_accepts_its_solution(chapter):
     found = exercises(chapter)
     assert len(found) >= 2
