@@ -67,6 +67,7 @@ def test_without_transformers_the_chapter_says_so_and_runs_on_the_readers_file(
     assert_claims(namespace, printed)
 
 
+@pytest.mark.slow
 def test_a_tied_embedding_takes_two_stages_past_the_rule_of_thumb_and_sets_the_floor(monkeypatch):
     # distilgpt2's proportions: the embedding is a little under half of the weights.
     monkeypatch.setattr(

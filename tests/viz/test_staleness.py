@@ -36,6 +36,7 @@ def test_a_diverged_run_is_marked():
     assert "Diverged" in apply(gap_widget(), rate=0.3).axes[0].get_title("left")
 
 
+@pytest.mark.slow
 def test_the_switch_applies_the_penalty_that_is_drawn_and_calms_the_run():
     widget = gap_widget()
     stale, gap_aware = (apply(widget, gap_aware=on) for on in (False, True))
