@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,7 @@ from mini_lib.course.readers_model import call
 from mini_lib.course.settings import Settings
 from mini_lib.course.tasks import Task
 from mini_lib.optim import GapAware
-from mini_lib.optim.gap_aware import Trust
-from mini_lib.optim.remedy import Arrival
+from mini_lib.optim.remedy import Staleness
 from mini_lib.pipeline import Trace
 
 Penalties = Sequence[dict[int, float]]  # for each stage, the mean of G by update, wherever there was a delay
@@ -49,11 +48,12 @@ class _Watched(GapAware):
         super().__init__(optimizer)
         self.means, self.applies = penalties, applies
 
-    def _trust(self, arrival: Arrival) -> list[Trust]:
-        groups = super()._trust(arrival)
-        if kept := [share.flatten() for _, _, shares in groups for share in shares]:
-            self.means[self.histories[0].updates] = torch.cat(kept).reciprocal().mean().item()
-        return groups if self.applies else []
+    def _inverse_penalties(self, staleness: Staleness) -> Iterator[Any]:
+        groups = list(super()._inverse_penalties(staleness))
+        if inverses := [inverse.flatten() for _, _, of_group in groups for inverse in of_group]:
+            self.means[self.histories[0].updates] = torch.cat(inverses).reciprocal().mean().item()
+        if self.applies:
+            yield from groups
 
 
 def task_of(model: nn.Module, inputs: Any, target: Any, loss_fn: Callable[[Any, Any], Tensor]) -> Task:

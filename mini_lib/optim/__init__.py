@@ -1,4 +1,4 @@
-"""Remedies for stale gradients, and the optimizers and rate schedules that torch lacks."""
+"""Remedies for stale gradients, and the optimizers and rate schedules that torch lacks (chapter 7)."""
 
 from mini_lib.optim.gap_aware import GapAware
 from mini_lib.optim.muon import Muon

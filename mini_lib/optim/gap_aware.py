@@ -1,59 +1,59 @@
 """Gap-Aware (Barkai, Hakimi and Schuster, ICLR 2020): trust a gradient less the further its weight has moved.
 
-For each element of each weight, after update t:
+Chapter 7 builds it from scratch. For each element of each weight, after update t:
 
-    u = (weights before - weights after) / lr      the inner optimizer's step
-    r = 0.999 r + 0.001 u^2
-    C = lr_max (sqrt(r / (1 - 0.999^t)) + 1e-8)    a typical step
-    G = 1 + |weights now - weights at forward| / C
+    u = (weights before - weights after) / lr          the inner optimizer's step
+    r = 0.999 r + 0.001 u^2                            its mean square
+    C = lr_max (sqrt(r / (1 - 0.999^t)) + 1e-8)        a typical step
+    G = 1 + |weights now - weights at forward| / C     the penalty: 1 + the gap, counted in typical steps
+
+Each update adds to r, and each stale gradient is divided by its G. A `torch._foreach_` op is the plain op on
+every tensor of a list.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, Optimizer
+from torch.optim import LBFGS, SGD, Adam, Optimizer
 
 from mini_lib.checks import check_choice
 from mini_lib.lean import lean_step
-from mini_lib.optim.remedy import Arrival, Remedy, weights_before
+from mini_lib.optim.remedy import Group, Remedy, Staleness, weights_before
 from mini_lib.optim.sutskever import SutskeverSGD
 
-DECAY = 0.999
+BETA = 0.999
 EPSILON = 1e-8
 TINY_RATE = 1e-18  # the square of a smaller one is out of float32's range
 STATE_VERSION = 1
 
-# A parameter group, those of its parameters that have a gradient, and 1 / G for each.
-Trust = tuple[dict[str, Any], list[Any], list[Any]]
-
 
 @dataclass
 class StepHistory:
-    """How large the steps of one parameter group have been."""
+    """All that C is made from, for one parameter group."""
 
-    mean_squares: list[Tensor]
-    updates: int = 0
+    mean_squares: list[Tensor]  # r, in the order and the shapes of the group's parameters
+    updates: int = 0  # t
     lr_max: float = 0.0
 
-    def record(self, moves: list[Tensor], group: dict[str, Any]) -> None:
+    def record(self, moves: list[Tensor], group: Group) -> None:
         """Count an update that moved the weights by lr u."""
         rate = float(group["lr"])
         self.updates += 1
         self.lr_max = max(self.lr_max, rate, float(group.get("initial_lr", 0)))
-        torch._foreach_sub_(self.mean_squares, self.mean_squares, alpha=1 - DECAY)
-        torch._foreach_addcmul_(self.mean_squares, moves, moves, (1 - DECAY) / max(rate, TINY_RATE) ** 2)
+        torch._foreach_sub_(self.mean_squares, self.mean_squares, alpha=1 - BETA)
+        torch._foreach_addcmul_(self.mean_squares, moves, moves, (1 - BETA) / max(rate, TINY_RATE) ** 2)
 
-    def trust(self, places: list[int], gaps: list[Tensor]) -> list[Tensor]:
-        """1 / G = C / (C + gap) for some of the parameters, with C's constant factor moved onto the gap."""
-        bias = (1 - DECAY**self.updates) ** 0.5
+    def inverse_penalties(self, places: list[int], gaps: list[Tensor]) -> list[Tensor]:
+        """1 / G = C / (C + gap), for the parameters at these places in the group."""
+        # C = (sqrt(r) + epsilon bias) lr_max / bias. The last factor is cheaper to take off the gap.
+        bias = (1 - BETA**self.updates) ** 0.5
         typical = list(torch._foreach_sqrt([self.mean_squares[place] for place in places]))
         torch._foreach_add_(typical, EPSILON * bias)
-        torch._foreach_div_(
-            typical, torch._foreach_add(typical, gaps, alpha=bias / max(self.lr_max, TINY_RATE))
-        )
+        typical_plus_gap = torch._foreach_add(typical, gaps, alpha=bias / max(self.lr_max, TINY_RATE))
+        torch._foreach_div_(typical, typical_plus_gap)
         return typical
 
 
@@ -91,108 +91,103 @@ class GapAware(Remedy):
         self.needs_forward_weights = gap == "measured"
         self.histories: dict[int, StepHistory] = {}  # by the position of the parameter group
 
-    def _penalize(self, arrival: Arrival) -> None:
-        for group, parameters, trust in self._trust(arrival):
+    def _penalize(self, staleness: Staleness) -> None:
+        """Divide the gradients that have just arrived by G, and note what `step` has yet to divide."""
+        for group, parameters, inverses in self._inverse_penalties(staleness):
             if self.penalize == "gradient":
-                torch._foreach_mul_([parameter.grad for parameter in parameters], trust)
+                torch._foreach_mul_([parameter.grad for parameter in parameters], inverses)
             if self.penalize == "update" or group.get("weight_decay"):
-                for parameter, kept in zip(parameters, trust, strict=True):
-                    self._add_penalty(parameter, (1 - kept).mul_(arrival.share))
+                for parameter, inverse in zip(parameters, inverses, strict=True):
+                    self._add_penalty(parameter, (1 - inverse).mul_(staleness.share))
 
-    def _trust(self, arrival: Arrival) -> list[Trust]:
-        found = []
+    def _inverse_penalties(self, staleness: Staleness) -> Iterator[tuple[Group, list[Any], list[Tensor]]]:
+        """Each group that has moved before, those of its parameters that have a gradient, and their 1 / G."""
         for index, history in self.histories.items():
             group = self.param_groups[index]
-            if arrived := [place for place, p in enumerate(group["params"]) if p.grad is not None]:
-                parameters = [group["params"][place] for place in arrived]
-                found.append(
-                    (group, parameters, history.trust(arrived, self._gaps(parameters, group, arrival)))
-                )
-        return found
+            if places := [place for place, p in enumerate(group["params"]) if p.grad is not None]:
+                parameters = [group["params"][place] for place in places]
+                gaps = self._gaps(parameters, group, staleness)
+                yield group, parameters, history.inverse_penalties(places, gaps)
 
-    def _gaps(self, parameters: list[Tensor], group: dict[str, Any], arrival: Arrival) -> list[Tensor]:
-        if self.needs_forward_weights and arrival.forward_weights:
-            moves = list(torch._foreach_sub(parameters, [arrival.forward_weights[p] for p in parameters]))
+    def _gaps(self, parameters: list[Tensor], group: Group, staleness: Staleness) -> list[Tensor]:
+        """|weights now - weights at forward|"""
+        if self.needs_forward_weights:
+            gaps = list(torch._foreach_sub(parameters, [staleness.forward_weights[p] for p in parameters]))
         else:
-            rate = float(group["lr"]) * arrival.delay
-            moves = [rate * self._estimated_step(parameter, group, arrival) for parameter in parameters]
-        torch._foreach_abs_(moves)
-        return moves
+            reach = float(group["lr"]) * staleness.delay
+            gaps = [reach * self._estimated_step(parameter, group, staleness) for parameter in parameters]
+        torch._foreach_abs_(gaps)
+        return gaps
 
-    def _estimated_step(self, parameter: Any, group: dict[str, Any], arrival: Arrival) -> Tensor:
+    def _estimated_step(self, parameter: Any, group: Group, staleness: Staleness) -> Tensor:
+        """u, as this gradient suggests it under SGD, or as Adam's moments do."""
         if not isinstance(self.inner, Adam):
-            return parameter.grad.to_dense() / (arrival.share * arrival.loss_scale or 1)
+            return parameter.grad.to_dense() / (staleness.scale or 1)
         if not (state := self.state.get(parameter)):
             return torch.zeros_like(parameter)
-        first, second = (1 - beta ** state["step"].item() for beta in group["betas"])
+        bias1, bias2 = (1 - beta ** state["step"].item() for beta in group["betas"])
         mean_square = state.get("max_exp_avg_sq", state["exp_avg_sq"])
-        return state["exp_avg"] / first / ((mean_square / second).sqrt() + group["eps"])
+        return state["exp_avg"] / bias1 / ((mean_square / bias2).sqrt() + group["eps"])
 
     @torch.no_grad()
     def step(
         self, closure: Callable[[], Any] | None = None, *, steps_out: dict[Tensor, Tensor] | None = None
     ) -> Any:
         """Take the inner optimizer's step, less the penalties. `steps_out` receives u by parameter."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        moving = weights_before(self)
-        for group, _ in moving:
-            self._reduce_coupled_decay(group)
-        if isinstance(self.inner, torch.optim.LBFGS):
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        before = weights_before(self)
+        for index, weights in before.items():
+            self._penalize_decay(self.param_groups[index], weights, decoupled=False)
+        if isinstance(self.inner, LBFGS):
             self.inner.step(closure)
         else:
             lean_step(self.inner)
-        for group, before in moving:
-            self._restore_decoupled_decay(group, before)
-            moves = before
-            torch._foreach_sub_(moves, group["params"])
-            self._history(group).record(moves, group)
+        for index, weights in before.items():
+            group = self.param_groups[index]
+            self._penalize_decay(group, weights, decoupled=True)
+            torch._foreach_sub_(moves := weights, group["params"])  # lr u
+            self._history(index).record(moves, group)
             for parameter, move in zip(group["params"], moves, strict=True):
                 if self.penalize == "update" and parameter in self.penalties:
-                    parameter.addcmul_(move, self.penalties[parameter])
+                    parameter.addcmul_(move, self.penalties[parameter])  # back by 1 - 1 / G of the way
                 if steps_out is not None:
                     steps_out[parameter] = move.div_(float(group["lr"]))
         self.penalties.clear()
         return loss
 
-    # The inner optimizer applies the whole weight decay. These two take back the penalized part, which
-    # leaves decay / G, and exactly the inner optimizer's result where G = 1.
+    def _penalize_decay(self, group: Group, before: list[Tensor], decoupled: bool) -> None:
+        """The inner optimizer applies the whole weight decay. Take back 1 - 1 / G of it, which leaves decay / G.
 
-    def _reduce_coupled_decay(self, group: dict[str, Any]) -> None:
-        if decay := self._decay(group, decoupled=False):
-            for parameter in group["params"]:
-                if parameter in self.penalties and parameter.grad is not None:
-                    sign = 1 if group.get("maximize") else -1
-                    parameter.grad.addcmul_(parameter, self.penalties[parameter], value=sign * decay)
-
-    def _restore_decoupled_decay(self, group: dict[str, Any], before: list[Tensor]) -> None:
-        if decay := self._decay(group, decoupled=True):
-            for parameter, weight in zip(group["params"], before, strict=True):
-                if parameter in self.penalties and parameter.grad is not None:
-                    parameter.addcmul_(weight, self.penalties[parameter], value=float(group["lr"]) * decay)
-
-    def _decay(self, group: dict[str, Any], decoupled: bool) -> float:
+        Coupled decay is a part of the gradient, so it comes off before the step, and decoupled decay after it.
+        """
+        if self.penalize == "update" or not (decay := group.get("weight_decay")):
+            return
         always_decoupled = isinstance(self.inner, (torch.optim.Adafactor, torch.optim.Muon))
-        applies = (
-            self.penalize == "gradient" and group.get("decoupled_weight_decay", always_decoupled) == decoupled
-        )
-        return group.get("weight_decay", 0) if applies else 0
+        if group.get("decoupled_weight_decay", always_decoupled) != decoupled:
+            return
+        for parameter, weight in zip(group["params"], before, strict=True):
+            if (penalty := self.penalties.get(parameter)) is None or parameter.grad is None:
+                continue
+            if decoupled:
+                parameter.addcmul_(weight, penalty, value=float(group["lr"]) * decay)
+            else:
+                parameter.grad.addcmul_(weight, penalty, value=decay if group.get("maximize") else -decay)
 
-    def _history(self, group: dict[str, Any]) -> StepHistory:
-        index = next(index for index, other in enumerate(self.param_groups) if other is group)
+    def _history(self, index: int) -> StepHistory:
         if index not in self.histories:
-            # In float16, the squares and the epsilon would round to zero.
-            zeros = [
-                torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
-                for p in group["params"]
+            zeros = [  # In float16, the squares and the epsilon would round to zero.
+                torch.zeros_like(parameter, dtype=torch.promote_types(parameter.dtype, torch.float32))
+                for parameter in self.param_groups[index]["params"]
             ]
             self.histories[index] = StepHistory(zeros)
         return self.histories[index]
 
     def state_dict(self) -> dict[str, Any]:
-        histories = {index: dict(vars(history)) for index, history in self.histories.items()}
+        histories = {
+            index: {"mean_squares": each.mean_squares, "updates": each.updates, "lr_max": each.lr_max}
+            for index, each in self.histories.items()
+        }
         return {**super().state_dict(), "gap_aware": {"version": STATE_VERSION, "histories": histories}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -203,7 +198,7 @@ class GapAware(Remedy):
         super().load_state_dict({key: value for key, value in state_dict.items() if key != "gap_aware"})
         self.histories = {}
         for index, saved in own["histories"].items():
-            history = self._history(self.param_groups[index])
+            history = self._history(index)
             history.updates, history.lr_max = saved["updates"], saved["lr_max"]
             for mean_square, value in zip(history.mean_squares, saved["mean_squares"], strict=True):
                 mean_square.copy_(value)

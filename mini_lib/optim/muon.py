@@ -1,4 +1,4 @@
-"""Muon (Jordan et al. 2024) for a whole model: orthogonalised steps for matrices, Adam for the rest."""
+"""Muon (Jordan et al. 2024), which races in chapter 7: orthogonalised steps for matrices, Adam for the rest."""
 
 import math
 from collections.abc import Callable

@@ -1,8 +1,7 @@
-"""Weight prediction: run the forward pass on the weights that its gradient is expected to meet."""
+"""Weight prediction (chapter 7): run the forward pass on the weights that its gradient is expected to meet."""
 
 import copy
 from collections import deque
-from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from mini_lib.lean import lean_step
 from mini_lib.optim.gap_aware import GapAware
-from mini_lib.optim.remedy import parameters_of, weights_before
+from mini_lib.optim.remedy import Group, parameters_of, weights_before
 
 
 class WeightPredictor:
@@ -28,7 +27,7 @@ class WeightPredictor:
     def __init__(self, optimizer: Optimizer, scheduler: LRScheduler | None = None) -> None:
         self.optimizer = optimizer
         self.scheduler = scheduler
-        self.steps: dict[Tensor, Tensor] = {}
+        self.steps: dict[Tensor, Tensor] = {}  # u, by parameter
         self._rates: deque[list[float]] = deque()  # for each coming update, the rate of each group
         self._scout: LRScheduler | None = None
 
@@ -37,12 +36,13 @@ class WeightPredictor:
         if isinstance(self.optimizer, GapAware):
             lean_step(self.optimizer, steps_out=self.steps)  # it knows the step before its penalty
         else:
-            moving = weights_before(self.optimizer)
+            before = weights_before(self.optimizer)
             lean_step(self.optimizer)
-            for group, before in moving:
-                torch._foreach_sub_(before, group["params"])
-                torch._foreach_div_(before, float(group["lr"]))
-                self.steps.update(zip(group["params"], before, strict=True))
+            for index, weights in before.items():
+                group = self.optimizer.param_groups[index]
+                torch._foreach_sub_(weights, group["params"])
+                torch._foreach_div_(weights, float(group["lr"]))
+                self.steps.update(zip(group["params"], weights, strict=True))
         if self._rates:
             self._rates.popleft()
 
@@ -60,7 +60,7 @@ class WeightPredictor:
 
     def _coming_rates(self, count: int) -> list[list[float]]:
         """A scheduler can only be asked by stepping it, so a copy of it runs ahead on copied groups."""
-        now = _rates_of(self.optimizer.param_groups)
+        now = _rates_of(self.optimizer)
         if self.scheduler is None:
             return [now] * count
         if self._scout is None or not self._rates or self._rates[0] != now:
@@ -70,7 +70,7 @@ class WeightPredictor:
             self._rates = deque([now])
         while len(self._rates) < count:
             self._scout.step()
-            self._rates.append(_rates_of(self._scout.optimizer.param_groups))
+            self._rates.append(_rates_of(self._scout.optimizer))
         return list(self._rates)[:count]
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,9 +84,9 @@ class WeightPredictor:
         self._rates.clear()
 
 
-def momentum_of(group: dict[str, Any]) -> float:
+def momentum_of(group: Group) -> float:
     return float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
 
 
-def _rates_of(groups: Iterable[dict[str, Any]]) -> list[float]:
-    return [float(group["lr"]) for group in groups]
+def _rates_of(optimizer: Optimizer) -> list[float]:
+    return [float(group["lr"]) for group in optimizer.param_groups]

@@ -1,4 +1,4 @@
-"""Learning rates for large batches (Goyal et al., 2017)."""
+"""Learning rates for large batches (Goyal et al., 2017). No chapter needs them: docs/interface.md has an example."""
 
 from collections.abc import Iterable
 

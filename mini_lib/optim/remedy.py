@@ -1,4 +1,10 @@
-"""What the optimizers that correct for staleness have in common."""
+"""A remedy wraps an optimizer, and corrects the gradients that come late (chapter 7).
+
+    forward ---- `delay` updates ----> backward, in `stale` ----> step
+    on `forward_weights`               corrects the gradient      pays the `penalties`
+
+The micro-batches of one update can differ in delay, so each gradient is corrected before it joins the others.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,14 +15,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+Group = dict[str, Any]  # one of an optimizer's `param_groups`
 
-class Arrival(NamedTuple):
-    """How the gradient that has just been computed came about."""
 
-    forward_weights: Mapping[Tensor, Tensor] | None
+class Staleness(NamedTuple):
+    """How one micro-batch's gradient came about. These are the arguments of `Remedy.stale`."""
+
+    forward_weights: Mapping[Tensor, Tensor]
     delay: int
     share: float
     loss_scale: float
+
+    @property
+    def scale(self) -> float:
+        """The factor on the gradient of the micro-batch's mean loss."""
+        return self.share * self.loss_scale
 
 
 class Remedy(Optimizer):
@@ -43,8 +56,8 @@ class Remedy(Optimizer):
                 f"got a {type(optimizer).__name__}."
             )
         self.inner = optimizer
-        # The part of the coming update that its stale gradients lose, by parameter. A fresh gradient
-        # adds nothing, so micro-batches and replicas combine by a plain sum.
+        # By parameter, the part of the coming update that is lost: 1 - 1 / G, where a remedy divides by G.
+        # A fresh gradient adds 0, so micro-batches and replicas combine by a plain sum.
         self.penalties: dict[Tensor, Any] = {}
         super().__setstate__({})  # torch's hooks, without a second set of parameter groups
 
@@ -69,10 +82,6 @@ class Remedy(Optimizer):
         """
         return gradient
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        self.penalties.clear()
-        return self.inner.step(closure) if closure else self.inner.step()  # a short optimizer may take none
-
     @contextmanager
     def stale(
         self,
@@ -92,23 +101,45 @@ class Remedy(Optimizer):
             loss_scale: The factor on the loss, under float16.
         """
         parameters = parameters_of(self)
-        arrival = Arrival(self._by_parameter(forward_weights, parameters), delay, share, loss_scale)
-        earlier = [parameter.grad for parameter in parameters]
+        staleness = Staleness(self._by_parameter(forward_weights, parameters), delay, share, loss_scale)
+        accumulated = [parameter.grad for parameter in parameters]  # set aside until the block ends
         for parameter in parameters:
             parameter.grad = None
         try:
             yield
             with torch.no_grad():
-                self._penalize(arrival)
+                self._penalize(staleness)
                 if self._corrects and share:
-                    self._correct_each(parameters, arrival)
+                    self._correct_each(staleness)
         finally:
-            for parameter, gradient in zip(parameters, earlier, strict=True):
+            for parameter, gradient in zip(parameters, accumulated, strict=True):
                 add_gradient(parameter, gradient)
 
-    def _by_parameter(self, weights: Any, parameters: list[Tensor]) -> Mapping[Tensor, Tensor] | None:
+    def _penalize(self, staleness: Staleness) -> None:
+        """What the built-in remedies define in place of `correct`: it sees all of a stage's gradients at once."""
+        if not self._corrects:
+            signature = "correct(self, gradient, weight, forward_weight, delay)"
+            raise NotImplementedError(f"{type(self).__name__} must define {signature}.")
+
+    def _correct_each(self, staleness: Staleness) -> None:
+        for weight in parameters_of(self):
+            if (gradient := weight.grad) is None:
+                continue
+            forward_weight = staleness.forward_weights.get(weight)
+            corrected = self.correct(gradient / staleness.scale, weight, forward_weight, staleness.delay)
+            if not isinstance(corrected, Tensor) or corrected.shape != weight.shape:
+                name = type(self).__name__
+                raise TypeError(f"{name}.correct must return a tensor of the gradient's shape.")
+            corrected = corrected * staleness.scale
+            # 0 * inf is NaN, so a remedy that clips or masks cannot hide an overflow from the loss scaling.
+            weight.grad = corrected if staleness.loss_scale == 1 else corrected + 0 * gradient
+
+    def _add_penalty(self, parameter: Tensor, part: Tensor | float) -> None:
+        self.penalties[parameter] = self.penalties[parameter] + part if parameter in self.penalties else part
+
+    def _by_parameter(self, weights: Any, parameters: list[Tensor]) -> Mapping[Tensor, Tensor]:
         if weights is None and not self.needs_forward_weights:
-            return None
+            return {}
         if not isinstance(weights, Mapping):
             copies = list(() if weights is None else weights)
             weights = dict(zip(parameters, copies, strict=True)) if len(copies) == len(parameters) else {}
@@ -119,31 +150,11 @@ class Remedy(Optimizer):
             )
         return weights
 
-    def _penalize(self, arrival: Arrival) -> None:
-        """The hook of the built-in remedies, which handle all of a stage's gradients at once."""
-        if not self._corrects:
-            name = type(self).__name__
-            raise NotImplementedError(
-                f"{name} must define correct(self, gradient, weight, forward_weight, delay)."
-            )
+    # All else is the inner optimizer's.
 
-    def _correct_each(self, parameters: list[Tensor], arrival: Arrival) -> None:
-        scale, forward_weights = arrival.share * arrival.loss_scale, arrival.forward_weights or {}
-        for weight in parameters:
-            if weight.grad is None:
-                continue
-            corrected = self.correct(weight.grad / scale, weight, forward_weights.get(weight), arrival.delay)
-            if not isinstance(corrected, Tensor) or corrected.shape != weight.shape:
-                raise TypeError(
-                    f"{type(self).__name__}.correct must return a tensor of the gradient's shape."
-                )
-            # A remedy that clips or masks must not hide an overflow from the loss scaling.
-            weight.grad = (
-                corrected * scale if arrival.loss_scale == 1 else corrected * scale + 0 * weight.grad
-            )
-
-    def _add_penalty(self, parameter: Tensor, part: Tensor | float) -> None:
-        self.penalties[parameter] = self.penalties[parameter] + part if parameter in self.penalties else part
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self.penalties.clear()
+        return self.inner.step(closure) if closure else self.inner.step()  # a short optimizer may take none
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.penalties.clear()
@@ -172,13 +183,13 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def weights_before(optimizer: Optimizer) -> list[tuple[dict[str, Any], list[Tensor]]]:
-    """Each group that the coming update can move, with a copy of its weights to measure that move by."""
-    return [
-        (group, [parameter.data.clone() for parameter in group["params"]])
-        for group in optimizer.param_groups
+def weights_before(optimizer: Optimizer) -> dict[int, list[Tensor]]:
+    """A copy of the weights of each group that the coming update can move, by its index, to measure that move."""
+    return {
+        index: [parameter.data.clone() for parameter in group["params"]]
+        for index, group in enumerate(optimizer.param_groups)
         if group["lr"] > 0 and any(parameter.grad is not None for parameter in group["params"])
-    ]
+    }
 
 
 def add_gradient(parameter: Tensor, gradient: Tensor | None) -> None:

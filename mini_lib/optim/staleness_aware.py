@@ -1,9 +1,9 @@
-"""The baseline that Gap-Aware refines: it counts the delay, and ignores how far the weights have moved."""
+"""The baseline that Gap-Aware refines (chapter 7): it counts the delay, and not how far the weights have moved."""
 
 from collections.abc import Callable
 from typing import Any
 
-from mini_lib.optim.remedy import Arrival, Remedy, parameters_of
+from mini_lib.optim.remedy import Remedy, Staleness, parameters_of
 
 
 class StalenessAware(Remedy):
@@ -12,9 +12,9 @@ class StalenessAware(Remedy):
     Where the micro-batches of an update differ in delay, the rate is their mean, weighted by share.
     """
 
-    def _penalize(self, arrival: Arrival) -> None:
+    def _penalize(self, staleness: Staleness) -> None:
         for parameter in parameters_of(self):
-            self._add_penalty(parameter, arrival.share * arrival.delay / (1 + arrival.delay))
+            self._add_penalty(parameter, staleness.share * staleness.delay / (1 + staleness.delay))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         penalty = max(self.penalties.values(), default=0)  # the same for every parameter

@@ -1,4 +1,4 @@
-"""SGD with the learning rate inside the momentum buffer."""
+"""SGD with the learning rate inside the momentum buffer, one of the optimizers that chapter 7 can race."""
 
 from collections.abc import Callable
 from typing import Any
