@@ -12,6 +12,7 @@ dependencies:
   - matplotlib-base>=3.10
   - pillow>=9
   - ipywidgets>=8
+  - charset-normalizer>=3.4
   - ipykernel>=6.17,<7
   - jupyterlab>=4.2
   - pip

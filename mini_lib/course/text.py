@@ -1,6 +1,5 @@
-"""Text to train on: where it comes from, its tokens and batches, the loss, and sampling."""
+"""Text to train on: where it comes from, its tokens and batches, the loss, and sampling (chapter 10)."""
 
-import codecs
 import contextlib
 import math
 import os
@@ -18,14 +17,7 @@ from mini_lib.course.arguments import require_whole
 from mini_lib.course.data import Batches, Examples
 
 MAX_FILE_BYTES = 20_000_000
-# UTF-32 comes before UTF-16, whose mark is the start of its own.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 DOCUMENTS = {b"%PDF-": "a PDF", b"{\\rtf": "rich text", b"PK\x03\x04": "a zip archive or an office document"}
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x1f]")
 SAVE_AS_TEXT = "Save it as plain text in UTF-8."
@@ -41,7 +33,8 @@ def python_help_text() -> str:
 def read_text(path: str | os.PathLike[str], min_characters: int = 1000) -> str:
     """The text of a file of up to 20 MB in UTF-8, UTF-16 or Windows-1252, with plain newlines.
 
-    A file that is missing, empty, binary, too short or too big raises a `ValueError` that says so.
+    A file that is missing, empty, binary, too short or too big raises a `ValueError` that says so. UTF-8 with
+    a broken byte is often valid Windows-1252, and may be read as that.
     """
     file = Path(os.fspath(path).strip('"')).expanduser()  # Windows copies a path with quotes round it
     if not file.is_file():
@@ -63,37 +56,22 @@ def read_text(path: str | os.PathLike[str], min_characters: int = 1000) -> str:
 
 
 def _decode(content: bytes, file: Path) -> str:
+    from charset_normalizer import from_bytes  # only here, so that the rest of the course runs without it
+
     for signature, kind in DOCUMENTS.items():
         if content.startswith(signature):
             raise ValueError(f"{file} is {kind}. {SAVE_AS_TEXT}")
-    encoding = _guess_encoding(content)
-    start = content[:65536].decode(encoding, errors="replace")
-    if len(CONTROL_CHARACTERS.findall(start)) > 1 + len(start) / 50:
-        raise ValueError(f"{file} is binary, not text. {SAVE_AS_TEXT}")
-    # Any bytes pass for Windows-1252, but no Western language is mostly accents.
-    if encoding == "cp1252" and sum(not character.isascii() for character in start) > 0.4 * len(start):
-        raise ValueError(f"{file} is not in UTF-8, UTF-16 or Windows-1252. {SAVE_AS_TEXT}")
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
+    # The default threshold refuses French with many accents, and the default order takes some UTF-8 for cp1252.
+    matches = from_bytes(content, cp_isolation=ENCODINGS, threshold=0.5)
+    match = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
+    if match is None:
         raise ValueError(
-            f"{file} looks like {encoding}, but is damaged at byte {error.start:,}. {SAVE_AS_TEXT}"
-        ) from None
-
-
-def _guess_encoding(content: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    # In UTF-16 without a mark, every space and Latin letter has a zero byte, always on the same side.
-    even, odd = content[0::2].count(0), content[1::2].count(0)
-    if max(even, odd) > max(len(content) / 40, 10 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    # Windows-1252 hardly ever forms a UTF-8 sequence by chance, so a few bad bytes among many are damage.
-    valid = content.decode("utf-8", errors="ignore")
-    bad_bytes = len(content) - len(valid.encode())
-    sequences = len(valid) - len(valid.encode("ascii", errors="ignore"))
-    return "utf-8" if bad_bytes <= sequences else "cp1252"
+            f"{file} is binary, damaged, or not in UTF-8, UTF-16 or Windows-1252. {SAVE_AS_TEXT}"
+        )
+    start = str(match)[:65536]
+    if len(CONTROL_CHARACTERS.findall(start)) > 1 + len(start) / 50:  # a file of small numbers is valid UTF-8
+        raise ValueError(f"{file} is binary, not text. {SAVE_AS_TEXT}")
+    return str(match)
 
 
 class Vocabulary:
@@ -194,20 +172,3 @@ def _draw(scores: Tensor, temperature: float, generator: torch.Generator) -> Ten
     if temperature == 0:
         return scores.argmax(0, keepdim=True)
     return torch.multinomial(((scores - scores.max()) / temperature).softmax(0), 1, generator=generator)
-
-
-def sample_text(
-    model: nn.Sequential,
-    vocabulary: Vocabulary,
-    prompt: str,
-    length: int = 200,
-    *,
-    temperature: float = 0.8,
-    seed: int = 0,
-) -> str:
-    """`prompt` followed by `length` characters from a model made by `char_transformer`."""
-    context = len(model.get_parameter("0.positions.weight"))
-    tokens = generate(
-        model, vocabulary.encode(prompt), length, context=context, temperature=temperature, seed=seed
-    )
-    return vocabulary.decode(tokens)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from mini_lib.course.models import char_transformer
-from mini_lib.course.text import Vocabulary, generate, python_help_text, read_text, sample_text, token_batches
+from mini_lib.course.text import Vocabulary, generate, python_help_text, read_text, token_batches
 
 PROSE = "“Un café à 3 €…” said Zoë.\n\n\tAnd that was all.\n" * 30
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -32,6 +32,22 @@ def test_other_scripts_are_read(file, encoding):
     assert read_text(file) == text
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_one_dash_among_ascii_is_not_taken_for_three_windows_characters(file, seed):
+    line = "the quick brown fox jumps over a lazy dog while we sit in camelCase and watch (x[0], y) == {z}; _a_ `b`"
+    words = random.Random(seed).choices(line.split(), k=1000)
+    text = " ".join([*words[:500], "—", *words[500:]])
+    file.write_bytes(text.encode())
+    assert read_text(file) == text
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_many_accents_are_no_sign_of_damage(file, encoding):
+    text = "L'été dernier, à côté de l'hôtel, où était-il allé ? Ça m'a déçu, créée, éééé.\n" * 30
+    file.write_bytes(text.encode(encoding))
+    assert read_text(file) == text
+
+
 def test_invisible_strays_are_dropped(file):
     file.write_bytes(f"{PROSE}\0\ufeff{PROSE}\x1a".encode())
     assert read_text(file) == PROSE * 2
@@ -51,10 +67,11 @@ def test_an_accent_is_one_character_and_a_path_may_be_quoted(file):
         (random.Random(0).randbytes(5000), "binary"),
         (gzip.compress(PROSE.encode()), "binary"),
         (bytes(5000), "binary"),
+        (bytes(range(128)) * 40, "binary"),
         (b"%PDF-1.7" + PROSE.encode(), "a PDF"),
         (rb"{\rtf1" + PROSE.encode(), "rich text"),
-        ((PROSE + "é").encode()[:-1], "damaged at byte"),
-        (PROSE.encode("utf-16")[:-1], "damaged at byte"),
+        ((PROSE + "é").encode()[:-1], "damaged"),
+        (PROSE.encode("utf-16")[:-1], "damaged"),
         ("Съешь же ещё этих булок\n".encode("cp1251") * 50, "not in UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -110,11 +127,12 @@ def test_sampling_outgrows_the_context_and_leaves_no_trace():
     model = char_transformer(len(vocabulary), context=4, dropout=0.5)
     model[1].eval()
     state = torch.get_rng_state()
-    text = sample_text(model, vocabulary, "fed", 20)
-    assert (text[:3], len(text)) == ("fed", 23)
-    assert (
-        text == sample_text(model, vocabulary, "fed", 20) != sample_text(model, vocabulary, "fed", 20, seed=1)
+    first, again, other = (
+        vocabulary.decode(generate(model, vocabulary.encode("fed"), 20, context=4, seed=seed))
+        for seed in (0, 0, 1)
     )
+    assert (first[:3], len(first)) == ("fed", 23)
+    assert first == again != other
     assert [layer.training for layer in model] == [True, False, True, True]
     assert torch.equal(torch.get_rng_state(), state)
 
