@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+from torch.utils.flop_counter import FlopCounterMode
 
 from mini_lib.checks import check_choice, check_count
 from mini_lib.course.data import Examples, fashion_mnist
@@ -135,23 +134,14 @@ def make_state(optimizer: torch.optim.Optimizer) -> None:
 
 
 def count_flops(work: Workload) -> int:
-    """The floating-point operations in the matrix products and convolutions of a forward and a backward."""
-    with _FlopCounter() as counter:
+    """The floating-point operations in the matrix products and convolutions of a forward and a backward.
+
+    torch's counter leaves out the two products inside the CPU's fused attention.
+    """
+    with FlopCounterMode(display=False) as counter:
         work.backward()
     work.model.zero_grad()
-    return counter.flops
-
-
-class _FlopCounter(TorchDispatchMode):
-    """The total of torch's `FlopCounterMode`, without its slow account of each module."""
-
-    flops = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if formula := flop_registry.get(func.overloadpacket):
-            self.flops += formula(*args, **(kwargs or {}), out_val=result)
-        return result
+    return counter.get_total_flops()
 
 
 class Cost(NamedTuple):

@@ -6,8 +6,8 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 from mini_lib.course.recomputation import (
     Plan,
@@ -40,12 +40,17 @@ def test_activations_dwarf_the_weights_and_their_state_unless_the_batch_is_tiny(
     assert low < measure_memory(work).peak_of("activations") / with_adam < high
 
 
-@pytest.mark.parametrize("name", ["transformer", "resnet"])
-def test_the_flops_are_those_that_torch_counts(name):
-    work = Plan(2).apply(workload(name, rows=2, blocks=3))
-    with FlopCounterMode(display=False) as counter:
-        work.backward()
-    assert count_flops(work) == counter.get_total_flops()
+@pytest.mark.parametrize("kernel", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], ids=str)
+def test_the_flops_of_a_transformer_follow_the_formula(kernel):
+    work = workload(rows=2, blocks=3)
+    (rows, context), (vocabulary, width) = work.batch.inputs.shape, work.model[0].tokens.weight.shape
+    attention = 4 * context * width if kernel == SDPBackend.MATH else 0  # the CPU's fused one is not counted
+    block, head, last_product = 24 * width**2 + attention, 2 * width * vocabulary, 8 * width**2
+    step = 3 * (3 * block + head)  # for each token. A backward pass costs two forwards.
+    with sdpa_kernel(kernel):
+        assert count_flops(work) == rows * context * step
+        # A replay stops at the last tensor that was saved.
+        assert count_flops(Plan(2).apply(work)) == rows * context * (step + 2 * (block - last_product))
 
 
 @pytest.mark.parametrize("plan", [Plan(), Plan(4, 2)])
@@ -90,6 +95,7 @@ def test_a_plan_changes_neither_the_gradients_nor_the_model_it_is_given(name):
     assert not any("forward" in vars(module) for module in shared.model.modules())
 
 
+@pytest.mark.slow
 def test_the_peak_follows_the_formula_and_one_segment_saves_next_to_nothing():
     unit, plain = 4 * 64 * 64 * 4, costs(Plan())[0]
     for k in (1, 2, 4, 16):
@@ -106,6 +112,7 @@ def test_the_first_blocks_form_the_frontier_and_longer_segments_lose_on_both_cou
         assert flops[2] < costs(Plan(16, k))[1] <= 4 / 3 * flops[0]
 
 
+@pytest.mark.slow
 def test_gpipe_grows_with_the_micro_batches_and_1f1b_stops_at_the_number_of_stages():
     one = stage_peaks("gpipe", 1)
     for microbatches in (2, 4, 8):
@@ -118,6 +125,7 @@ def test_gpipe_grows_with_the_micro_batches_and_1f1b_stops_at_the_number_of_stag
     assert stage_peaks("1f1b", 8) == pytest.approx(stage_peaks("1f1b", 4), rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_recomputing_stage_holds_about_one_micro_batch():
     for schedule in ("gpipe", "1f1b"):
         assert stage_peaks(schedule, 8, True) == pytest.approx(stage_peaks("gpipe", 1), rel=0.5)
@@ -171,6 +179,7 @@ def test_putting_the_buffers_back_in_place_is_explained():
 
 
 @pytest.mark.parametrize(("blocks", "status"), [("1:10", "correct"), ("-10:-1", "wrong")])
+@pytest.mark.slow
 def test_the_first_nine_blocks_meet_the_budget_and_the_last_nine_do_not(blocks, status):
     answer = f"def save_memory(model): [enable_checkpointing(block) for block in model[{blocks}]]"
     assert exercises("04_recomputation")["check_budget"].attempt(answer).status == status
