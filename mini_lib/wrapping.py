@@ -1,4 +1,7 @@
-"""Wrap a module's forward in place, in layers that can be taken off in any order."""
+"""Wrap a module's forward in place, in layers that come off in any order. Chapters 4, 8 and 9 build on it.
+
+module(x)  -->  hooks  -->  outer wrapper  -->  inner wrapper  -->  forward
+"""
 
 import inspect
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""BatchNorm that treats one batch as if it had been dealt out to several GPUs."""
+"""BatchNorm that treats one batch as if it had been scattered over several GPUs (chapter 5).
+
+input (gpus * rows, C, ...)      weight and bias (C)      running mean and variance (gpus, C)
+"""
 
 import copy
 import math

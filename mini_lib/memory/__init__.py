@@ -1,8 +1,8 @@
-"""See where a model's bytes go, and trade them for time."""
+"""See where a model's bytes go, and trade them for time (chapter 4)."""
 
+from mini_lib.memory.allocator import reference_peak
 from mini_lib.memory.checkpoint import CheckpointedModule, enable_checkpointing
 from mini_lib.memory.meter import KINDS, MemoryLog, MemoryMeter
-from mini_lib.memory.reference import reference_peak
 from mini_lib.memory.storage import allocate_storage, free_storage, shares_storage
 
 __all__ = [

@@ -1,6 +1,9 @@
-"""Read a device's caching allocator, which takes large pieces of memory and deals them out to tensors."""
+"""What torch's own allocators count, as a second opinion on the meter (chapter 4)."""
 
+import gc
+import os
 from collections.abc import Callable
+from itertools import accumulate
 
 import torch
 
@@ -8,7 +11,7 @@ Reading = tuple[int, int]  # bytes allocated to tensors, and bytes reserved from
 
 
 def allocator_of(device: torch.device) -> Callable[[], Reading] | None:
-    """A function that reads this process's allocator on `device`, or None if no count is kept there.
+    """A function that reads this process's caching allocator on `device`, or None if no count is kept there.
 
     >>> print(allocator_of(torch.device("cpu")))
     None
@@ -33,3 +36,33 @@ def empty_cache(device: torch.device) -> None:
     """Give back to the device what the allocator has reserved and no tensor uses."""
     if allocator_of(device):
         getattr(torch, device.type).empty_cache()
+
+
+def reference_peak(work: Callable[[], object], device: torch.device | str = "cpu") -> int:
+    """Run `work()`, and return the most bytes that it held on `device` beyond those held at its start.
+
+    Unlike the meter, this sees the scratch space inside an op, and knows no kinds. On the CPU it cannot see
+    `work` free what was allocated earlier, so let a training step end with `zero_grad()`, not begin with it.
+
+    >>> reference_peak(lambda: torch.empty(1000))
+    4000
+    """
+    device = torch.device(device)
+    gc.collect()  # so that older garbage is not freed in the middle of the work
+    if device.type == "cuda":
+        # The bytes asked for, before the allocator rounds them up to the size of a block.
+        torch.cuda.init()
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
+        work()
+        return torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before
+    if device.type != "cpu":
+        raise ValueError(f"device must be the CPU or a CUDA device, not {str(device)!r}")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints a line as it starts and stops
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events = [event for event in events if event.device_type() == torch.autograd.DeviceType.CPU]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in events), initial=0))

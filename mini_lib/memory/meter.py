@@ -1,4 +1,8 @@
-"""Count the bytes that tensors hold, over time and by kind."""
+"""Count the bytes that tensors hold, over time and by kind (chapter 4).
+
+an op makes a storage  -->  the holdings name its kind  -->  it dies
++ bytes                     or it counts as activations      - bytes
+"""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

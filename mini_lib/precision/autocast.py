@@ -1,4 +1,4 @@
-"""Enter autocast for one module, and leave it for the parts that cannot bear it."""
+"""Enter autocast for one module, and leave it for the parts that cannot bear it (chapter 8)."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

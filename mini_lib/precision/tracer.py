@@ -1,4 +1,4 @@
-"""List the ops of a forward pass, with their dtypes and what each loses against float32."""
+"""List the ops of a forward pass, with their dtypes and what each loses against float32 (chapter 8)."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -106,6 +106,7 @@ def _error(inputs: list[Tensor], outputs: list[Tensor], in_float32: Callable[[],
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
     """By default cuDNN may round float32 to TF32, which has only float16's digits and would hide its error."""
+    # `cudnn.flags` would do this, but it raises once a program has set `fp32_precision`.
     was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
         yield
