@@ -1,4 +1,4 @@
-"""Pickle classes and functions that another process cannot import, such as those of a notebook cell."""
+"""Pickle classes and functions that another process cannot import, such as a notebook cell's (chapter 3)."""
 
 import io
 import linecache

@@ -1,16 +1,20 @@
-"""Workers anywhere: point-to-point messages on torch.distributed.
+"""Workers anywhere: point-to-point messages on torch.distributed (chapter 3).
 
-A receiver must know a message's size to post for it, and does not. So it posts two frames that were large
-enough so far, and message n lands in frame n % 2. One that does not fit is announced there, follows under
-a tag of its own, and its buffer becomes that frame. Both ends count, so both know each frame's size.
+A receive must have exactly the size of its send, which only the sender knows. So a frame travels in pieces:
 
-NCCL has no tags, and a receive posted ahead would occupy the GPU. There the frames travel on gloo, and
-tell the receiver to post for the tensors, which each direction of a link delivers in order.
+    [stamp ... head, always HEAD bytes][tail, if there is more]     [tensors on the device, if any]
+     its receive is posted ahead        these two are posted for once the stamp has told their sizes
+
+A small frame is padded to fill its head, and so needs no round trip. MPI calls that size the eager limit.
+NCCL has no tags, and a receive posted ahead would occupy the GPU, so heads and tails always travel on the host.
 """
 
+import os
 import struct
+import sys
 from collections import defaultdict, deque
 from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -20,34 +24,28 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mini_lib.comm import wire
-from mini_lib.comm.base import Comm, Label, PeerLostError, stay_awake
+from mini_lib.comm.base import Comm, Label, PeerLostError
 
-# In a frame's heading: its size, the bytes that follow on the device, and how many messages the sender has had back.
-STAMP = struct.Struct("<qqq")
-FIRST_SIZE = 1024
-OVERSIZE_TAG, GATHER_TAG = 2, 3
+HEAD = 32 * 1024
+HEADS_AHEAD = 2
+HEAD_TAG, TAIL_TAG, GATHER_TAG = range(3)
+STAMP = struct.Struct("<qqq")  # bytes on the host, bytes on the device, messages that the sender has received
 
 
 @dataclass
 class Link:
-    """The traffic between this worker and one other."""
+    """The traffic between this worker and one other. The queues have their oldest entry first."""
 
     sent: int = 0
     received: int = 0
-    room: list[int] = field(default_factory=lambda: [FIRST_SIZE] * 2)  # of the peer's two frames
-    frames: list[wire.Frame] = field(default_factory=lambda: [_frame(FIRST_SIZE), _frame(FIRST_SIZE)])
-    posted: deque[Any] = field(default_factory=deque)  # receives, oldest first
-    outstanding: deque[tuple[list[Any], wire.Frame]] = field(
-        default_factory=deque
-    )  # sends, and what they read
-    spares: deque[wire.Frame] = field(default_factory=lambda: deque(maxlen=4))  # from finished sends
+    sending: deque[tuple[list[Any], wire.Frame]] = field(default_factory=deque)  # handles, and what they read
+    receiving: deque[tuple[Any, wire.Frame]] = field(default_factory=deque)  # a handle, and the head it fills
 
-    def take_spare(self, size: int) -> wire.Frame:
-        for frame in self.spares:
-            if len(frame) == size:
-                self.spares.remove(frame)
-                return frame
-        return _frame(size)
+    def finish_sends(self, keep: int) -> None:
+        while len(self.sending) > keep:
+            handles, _ = self.sending.popleft()
+            for handle in handles:
+                _call(handle.wait)
 
 
 class DistributedComm(Comm):
@@ -56,11 +54,10 @@ class DistributedComm(Comm):
         super().__init__(dist.get_rank())
         self.window = window
         self.timeout = timedelta(seconds=timeout)
-        self.group: Any = dist.new_group(backend=backend, timeout=self.timeout)
+        self.group = new_polite_group(backend, self.timeout)
         self.links: dict[int, Link] = defaultdict(Link)
-        self.to_post: list[tuple[int, int]] = []  # (source, frame)
         self.device: torch.device | None = None
-        self.direct_groups: dict[tuple[int, int], Any] = {}
+        self.device_groups: dict[tuple[int, int], Any] = {}  # by source and target
 
     def connect_devices(self, backend: str, device: torch.device, pairs: Collection[tuple[int, int]]) -> None:
         """Let tensors on `device` skip the host between these pairs of ranks. Every worker calls this."""
@@ -69,7 +66,7 @@ class DistributedComm(Comm):
         up, down = (dist.new_group(backend=backend, timeout=self.timeout) for _ in range(2))
         for low, high in sorted(pairs):
             for source, target, group in [(low, high, up), (high, low, down)]:
-                self.direct_groups[source, target] = group
+                self.device_groups[source, target] = group
                 # First use blocks both ends, so it happens here, in an order that all agree on.
                 if self.rank == source:
                     dist.send(torch.zeros(1, device=device), target, group)
@@ -77,54 +74,59 @@ class DistributedComm(Comm):
                     dist.recv(torch.zeros(1, device=device), source, group)
 
     def _post(self, to: int, label: Label, value: Any) -> None:
-        link, direct_group = self.links[to], self.direct_groups.get((self.rank, to))
-        parcel = wire.Parcel((tuple(label), value), None if direct_group is None else self.device)
-        self._finish_sends(link, keep=self.window - 1)
-        # A send reads its buffer later, so it has one to itself until it has finished.
-        frame = link.take_spare(parcel.host_size)
+        link, device_group = self.links[to], self.device_groups.get((self.rank, to))
+        link.finish_sends(keep=self.window - 1)
+        parcel = wire.Parcel((tuple(label), value), None if device_group is None else self.device)
+        frame = _new_frame(max(parcel.host_size, HEAD))
         frame.on_device = self._device_bytes(parcel.device_size) if parcel.device_size else None
         STAMP.pack_into(frame.bytes, wire.SPARE, len(frame), parcel.device_size, link.received)
         parcel.write(frame)
 
-        slot = link.sent % 2
-        if len(frame) <= link.room[slot]:
-            works = [_call(self.group.send, [frame.tensor], to, slot)]
-        else:
-            link.room[slot] = len(frame)
-            works = [_call(self.group.send, [frame.tensor[: wire.ALIGNMENT]], to, slot)]
-            works.append(_call(self.group.send, [frame.tensor], to, OVERSIZE_TAG))
-        if direct_group is not None and parcel.device_size:
-            works.append(_call(direct_group.send, [frame.on_device], to, 0))
-        link.outstanding.append((works, frame))
+        handles = [_isend(self.group, frame.tensor[:HEAD], to, HEAD_TAG)]
+        if len(frame) > HEAD:
+            handles.append(_isend(self.group, frame.tensor[HEAD:], to, TAIL_TAG))
+        if parcel.device_size:
+            handles.append(_isend(device_group, frame.on_device, to))
+        link.sending.append((handles, frame))
         link.sent += 1
-        self._post_receives()
 
     def _take(self, source: int) -> tuple[Label, Any]:
         link = self.links[source]
-        slot = link.received % 2
-        if not link.received:
-            self.to_post += [(source, 0), (source, 1)]
-        self._post_receives()
-        heading = link.frames[slot].bytes
-        stay_awake(lambda: STAMP.unpack_from(heading, wire.SPARE)[0], self.group.size())
-        _call(link.posted.popleft().wait)
-        size, device_size, acknowledged = STAMP.unpack_from(heading, wire.SPARE)
-        if size > len(link.frames[slot]):
-            link.frames[slot] = _frame(size)
-            _call(_call(self.group.recv, [link.frames[slot].tensor], source, OVERSIZE_TAG).wait)
-        frame = link.frames[slot]
+        self._expect_heads(source)
+        handle, frame = link.receiving.popleft()
+        _call(handle.wait)
+        host_size, device_size, acknowledged = STAMP.unpack_from(frame.bytes, wire.SPARE)
+        if host_size > HEAD:
+            head, frame = frame, _new_frame(host_size)
+            frame.bytes[:HEAD] = head.bytes
+            _recv(self.group, frame.tensor[HEAD:], source, TAIL_TAG)
         if device_size:
-            if frame.on_device is None or len(frame.on_device) < device_size:
-                frame.on_device = self._device_bytes(device_size)
-            group = self.direct_groups[source, self.rank]
-            _call(_call(group.recv, [frame.on_device[:device_size]], source, 0).wait)
-        message = wire.read(frame)
-        STAMP.pack_into(frame.bytes, wire.SPARE, 0, 0, 0)  # so that the next arrival shows
-        self.to_post.append((source, slot))
+            frame.on_device = self._device_bytes(device_size)
+            _recv(self.device_groups[source, self.rank], frame.on_device, source)
+        self._expect_heads(source)
         link.received += 1
         # gloo cannot say whether a send has finished, but the peer has just said so.
-        self._finish_sends(link, keep=link.sent - acknowledged)
-        return message
+        link.finish_sends(keep=link.sent - acknowledged)
+        return wire.read(frame)
+
+    def _expect_heads(self, source: int) -> None:
+        receiving = self.links[source].receiving
+        while len(receiving) < HEADS_AHEAD:
+            head = _new_frame(HEAD)
+            receiving.append((_call(self.group.recv, [head.tensor], source, HEAD_TAG), head))
+
+    def drain(self) -> None:
+        """A posted receive cannot be cancelled, so its sender fills it with a blank head."""
+        blank = _new_frame(HEAD)
+        for peer, link in self.links.items():
+            if link.sent:
+                handles = [_isend(self.group, blank.tensor, peer, HEAD_TAG) for _ in range(HEADS_AHEAD)]
+                link.sending.append((handles, blank))
+        for link in self.links.values():
+            for handle, _ in link.receiving:
+                _call(handle.wait)
+            link.finish_sends(keep=0)
+        self.links.clear()
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's value, outside the schedule's traffic.
@@ -133,54 +135,44 @@ class DistributedComm(Comm):
         """
         own = wire.Frame(wire.to_bytes(value))
         peers = [peer for peer in range(self.group.size()) if peer != self.rank]
-        pieces = torch.tensor([len(own)]), own.tensor
-        sends = [_call(self.group.send, [piece], peer, GATHER_TAG) for peer in peers for piece in pieces]
+        pieces = torch.tensor(len(own)), own.tensor
+        handles = [_isend(self.group, piece, peer, GATHER_TAG) for peer in peers for piece in pieces]
         frames = {self.rank: own}
         for peer in peers:
-            size = torch.tensor([0])
-            _call(_call(self.group.recv, [size], peer, GATHER_TAG).wait)
-            frames[peer] = _frame(int(size))
-            _call(_call(self.group.recv, [frames[peer].tensor], peer, GATHER_TAG).wait)
-        for work in sends:
-            _call(work.wait)
+            _recv(self.group, size := torch.tensor(0), peer, GATHER_TAG)
+            frames[peer] = _new_frame(int(size))
+            _recv(self.group, frames[peer].tensor, peer, GATHER_TAG)
+        for handle in handles:
+            _call(handle.wait)
         return [wire.read(frames[rank]) for rank in sorted(frames)]
-
-    def drain(self) -> None:
-        """A posted receive cannot be cancelled, so the sender fills both with an empty one."""
-        self._post_receives()
-        for peer, link in self.links.items():
-            if link.sent:
-                filler = _frame(wire.ALIGNMENT)
-                works = [_call(self.group.send, [filler.tensor], peer, tag) for tag in (0, 1)]
-                link.outstanding.append((works, filler))
-        for link in self.links.values():
-            while link.posted:
-                _call(link.posted.popleft().wait)
-        for link in self.links.values():
-            self._finish_sends(link, keep=0)
-            link.sent = link.received = 0
-
-    def _post_receives(self) -> None:
-        """Post the frames that have been read. That waits until the work on their messages is on its way."""
-        for source, slot in self.to_post:
-            link = self.links[source]
-            link.posted.append(_call(self.group.recv, [link.frames[slot].tensor], source, slot))
-        self.to_post.clear()
-
-    def _finish_sends(self, link: Link, keep: int) -> None:
-        while len(link.outstanding) > keep:
-            works, frame = link.outstanding.popleft()
-            for work in works:
-                _call(work.wait)
-            frame.on_device = None
-            link.spares.append(frame)
 
     def _device_bytes(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
 
-def _frame(size: int) -> wire.Frame:
+def new_polite_group(backend: str, timeout: timedelta | None = None) -> Any:
+    """A group whose threads wait for their turn when they wake. They inherit that policy from this thread.
+
+    Otherwise gloo's thread takes the core in mid-send, and a send or receive can stall for milliseconds.
+    """
+    with ExitStack() as restore:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # a sandbox may have only one policy
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        return dist.new_group(backend=backend, timeout=timeout)
+
+
+def _new_frame(size: int) -> wire.Frame:
     return wire.Frame(bytearray(size))
+
+
+def _isend(group: Any, tensor: Tensor, to: int, tag: int = 0) -> Any:
+    return _call(group.send, [tensor], to, tag)
+
+
+def _recv(group: Any, tensor: Tensor, source: int, tag: int = 0) -> None:
+    _call(_call(group.recv, [tensor], source, tag).wait)
 
 
 def _call(operation: Any, *arguments: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Workers on one machine: tensors go through shared memory, and a socket only rings the bell."""
+"""Workers on one machine need no network, so their frames lie in shared memory (chapter 3).
+
+The sender writes into a free slot, and rings the receiver's bell, a socket, with that slot's number.
+"""
 
 import mmap
 import os
@@ -16,9 +19,10 @@ import torch
 from torch import Tensor
 
 from mini_lib.comm import wire
-from mini_lib.comm.base import Comm, Label, PeerLostError, stay_awake
+from mini_lib.comm.base import Comm, Label, PeerLostError
 
 FREE, FULL = 0, 1
+SPIN_SECONDS = 0.002
 
 
 class Slot(wire.Frame):
@@ -51,6 +55,7 @@ class SharedMemoryComm(Comm):
         self.outgoing: dict[int, list[Slot]] = {peer: [] for peer in self.bells}
         self.incoming: dict[tuple[int, int], Slot] = {}
         self.files_made = 0
+        self.spins = os.name == "posix" and world <= (os.cpu_count() or 1)  # only with a core each
 
     def _post(self, to: int, label: Label, value: Any) -> None:
         parcel = wire.Parcel((tuple(label), value), self.direct)
@@ -75,7 +80,8 @@ class SharedMemoryComm(Comm):
     def _take(self, source: int) -> tuple[Label, Any]:
         bell = self.bells[source]
         try:
-            stay_awake(lambda: select.select([bell], [], [], 0)[0], workers=len(self.bells) + 1)
+            if self.spins:
+                _stay_awake(bell)
             index, path, on_device = pickle.loads(bell.recv_bytes())
         except (EOFError, OSError) as error:
             raise PeerLostError(f"worker {source} has gone") from error
@@ -103,6 +109,13 @@ class SharedMemoryComm(Comm):
         if parcel.device_size > (old.device_size if old else 0):
             on_device = torch.empty(parcel.device_size, dtype=torch.uint8, device=self.direct)
         return path, Slot(path, on_device)
+
+
+def _stay_awake(bell: Any) -> None:
+    """Poll for a while before blocking: to wake a sleeping core takes longer than a small stage's pass."""
+    until = time.perf_counter() + SPIN_SECONDS
+    while not select.select([bell], [], [], 0)[0] and time.perf_counter() < until:
+        os.sched_yield()
 
 
 def _connect_all(rank: int, world: int, folder: Path) -> dict[int, Any]:

@@ -1,8 +1,9 @@
-"""A nested value as bytes.
+"""Only bytes cross between processes, so this turns a nested value into a frame of them (chapter 3).
 
-A frame is [64 bytes of heading][tensor][tensor]...[pickle]. The pickle holds the value, with each tensor's
-place, dtype, shape and strides in its stead, so these may change from one message to the next. Tensors that
-can go from device to device lie in a second buffer, on the device.
+    [64 bytes of header][tensor][tensor]...[pickle]
+
+The pickle holds the value, with each tensor's `Place` in its stead, so shapes and dtypes may change from one
+message to the next. Tensors that can go from device to device lie in a second buffer, on the device.
 """
 
 import copyreg
@@ -19,15 +20,11 @@ from torch import Tensor, nn
 from mini_lib.comm.code import dumps_with_code
 
 ALIGNMENT = 64
-PICKLE_SPAN = struct.Struct("<qq")  # starts the heading
-SPARE = PICKLE_SPAN.size  # the rest of the heading is for the handler
-MOST_VIEWS = 64
+PICKLE_SPAN = struct.Struct("<qq")  # starts the header
+SPARE = PICKLE_SPAN.size  # the rest of the header is for whoever carries the frame
 
-Place = tuple[bool, int, torch.dtype, tuple[int, ...], tuple[int, ...]]  # on the device?, offset, ...
-
-
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+# Whether it is on the device, its offset in bytes, its dtype, shape and strides
+Place = tuple[bool, int, torch.dtype, tuple[int, ...], tuple[int, ...]]
 
 
 class Frame:
@@ -37,24 +34,18 @@ class Frame:
         self.bytes = memoryview(memory)
         self.tensor = torch.frombuffer(self.bytes, dtype=torch.uint8)
         self.on_device: Any = on_device
-        self._views: dict[Place, Tensor] = {}
 
     def __len__(self) -> int:
         return len(self.bytes)
 
     def view(self, place: Place) -> Tensor:
-        """Most messages have the shapes of the one before, so the views on the host are kept."""
-        if (view := self._views.get(place)) is None:
-            on_device, offset, dtype, shape, strides = place
-            buffer = self.on_device if on_device else self.tensor
-            view = buffer.view(dtype).as_strided(shape, strides, offset // dtype.itemsize)
-            if not on_device and len(self._views) < MOST_VIEWS:
-                self._views[place] = view
-        return view
+        on_device, offset, dtype, shape, strides = place
+        buffer = self.on_device if on_device else self.tensor
+        return buffer.view(dtype).as_strided(shape, strides, offset // dtype.itemsize)
 
 
 class Parcel:
-    """A value that has been measured, and is ready to be written into buffers of the sizes it states."""
+    """A value that has been measured, and is ready to be written into a frame of the sizes it states."""
 
     def __init__(self, value: Any, direct: torch.device | None = None, *, by_value: bool = False) -> None:
         """Tensors on the device `direct` stay off the host. `by_value` ships the code of the user's classes."""
@@ -63,11 +54,11 @@ class Parcel:
             self._pickle(value, by_value)
         except (pickle.PicklingError, AttributeError):
             self._pickle(value, by_value=True)  # a class from a notebook cell has no name to be imported by
-        self.host_size = aligned(self._ends[0] + len(self._pickled))
-        self.device_size = self._ends[1]
+        self._pickle_start, self.device_size = self._ends
+        self.host_size = _aligned(self._pickle_start + len(self._pickled))
 
     def write(self, frame: Frame) -> None:
-        start, end = self._ends[0], self._ends[0] + len(self._pickled)
+        start, end = self._pickle_start, self._pickle_start + len(self._pickled)
         PICKLE_SPAN.pack_into(frame.bytes, 0, start, end)
         frame.bytes[start:end] = self._pickled
         for tensor, place in self._tensors:
@@ -88,13 +79,17 @@ class Parcel:
     def _set_aside(self, tensor: Tensor) -> Any:
         if tensor.layout != torch.strided or not tensor.numel():  # these ride in the pickle
             return tensor.detach().to("cpu", copy=True).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        on_device = self._direct is not None and tensor.device == self._direct
+        on_device = tensor.device == self._direct
         # Kernels round differently on different strides, so a transposed tensor must arrive transposed.
         dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
         place = (on_device, self._ends[on_device], tensor.dtype, tuple(tensor.shape), dense.stride())
-        self._ends[on_device] += aligned(tensor.nbytes)
+        self._ends[on_device] += _aligned(tensor.nbytes)
         self._tensors.append((tensor, place))
         return _copy_out, (place,)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 _being_read: ContextVar[Frame] = ContextVar("frame")

@@ -32,17 +32,19 @@ def scenarios(folder):
                 comm.send(peer, Label("x", part, round_), {"tensor": tensor, "round": round_})
                 tensor.zero_()
             arrived += [comm.receive(Wait(peer, Label("x", part, round_))) for part in (2, 1, 0)]
-            buffers.append(len(comm.outgoing[peer] if name == "shm" else comm.links[peer].outstanding))
+            buffers.append(len(comm.outgoing[peer] if name == "shm" else comm.links[peer].sending))
             if round_ % 10 == 9:
                 comm.drain()
-        left = [] if name == "shm" else [*comm.links[peer].outstanding, *comm.links[peer].posted]
+        left = (
+            [] if name == "shm" else [link for link in comm.links.values() if link.sending or link.receiving]
+        )
         seen[name] = {"arrived": arrived, "most buffers": max(buffers), "left": len(left) + len(comm.inbox)}
 
     comm, outstanding = handlers["gloo"], []
     for number in range(40):  # one way only, so no answer ever frees a send
         if rank == 0:
             comm.send(1, Label("x", 0, number), number)
-            outstanding.append(len(comm.links[1].outstanding))
+            outstanding.append(len(comm.links[1].sending))
         else:
             comm.receive(Wait(0, Label("x", 0, number)))
     comm.drain()
@@ -50,7 +52,7 @@ def scenarios(folder):
 
 
 def size_of(round_, part):
-    return (round_ * 7919 + part * 104729) % 5000 * (round_ % 4 > 0)
+    return (round_ * 7919 + part * 104729) % 9000 * (round_ % 4 > 0)
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +74,7 @@ def test_messages_are_never_confused_or_overwritten(seen, handler):
 
 
 @pytest.mark.parametrize("handler", ["shm", "gloo", "ordered"])
-def test_buffers_are_reused_and_drained(seen, handler):
+def test_buffers_are_few_and_drained(seen, handler):
     assert seen[0][handler]["most buffers"] <= 6
     assert seen[0][handler]["left"] == seen[1][handler]["left"] == 0
 
