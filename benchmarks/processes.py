@@ -1,7 +1,8 @@
 """Two processes under 1F1B: our backends beside torch.distributed.pipelining, on the same work.
 
-Ours is timed from outside `fit`, so it pays for feeding the batches and for fetching the weights. torch's
-ranks have their batches already, and keep their weights.
+Both sides get the same favours: one thread for each process, no pinning, gloo's threads under one scheduling
+policy, the same warm-up, and turns in every round. Both are timed from this process, which holds the batches
+at the start of a round and the weights at its end.
 """
 
 import re
@@ -20,6 +21,7 @@ from torch import nn
 
 from benchmarks.harness import Row, interleave, ratios
 from mini_lib import Pipeline
+from mini_lib.comm.distributed import new_polite_group
 from mini_lib.course.models import char_transformer, seeded
 from mini_lib.course.ranks import Ranks
 from mini_lib.course.text import next_token_loss
@@ -41,7 +43,7 @@ def small() -> Work:
     with seeded(0):
         model = nn.Sequential(*[nn.Linear(64, 64) for _ in range(8)])
         batches = [(torch.randn(64, 64), torch.randn(64, 64)) for _ in range(4)]
-    # torch's ranks hold all their batches. Many distinct ones would swell the memory that this net stands for.
+    # torch's ranks get all their batches at once. Many distinct ones would swell the memory that this net stands for.
     return Work(model, F.mse_loss, batches * 75)
 
 
@@ -53,16 +55,17 @@ def transformer() -> Work:
 
 
 @cache
-def torchs_rank(make: Callable[[], Work], rank: int, gpus: bool) -> Callable[[], list[float]]:
+def torchs_rank(make: Callable[[], Work], rank: int, gpus: bool) -> Callable[[list[Any]], Any]:
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-    model, loss_fn, batches = make()
+    model, loss_fn, _ = make()
     device = torch.device("cuda", rank) if gpus else torch.device("cpu")
     layers = (model[:4], model[4:])[rank].to(device)
-    stage = PipelineStage(layers, rank, 2, device, group=dist.new_group(backend="nccl") if gpus else None)
+    group = dist.new_group(backend="nccl") if gpus else new_polite_group("gloo")
+    stage = PipelineStage(layers, rank, 2, device, group=group)
     schedule, optimizer = Schedule1F1B(stage, MICROBATCHES, loss_fn), sgd(layers.parameters())
 
-    def train() -> list[float]:
+    def train(batches: list[Any]) -> tuple[list[float], dict[str, torch.Tensor]]:
         means = []
         for inputs, target in batches:
             optimizer.zero_grad()
@@ -73,7 +76,7 @@ def torchs_rank(make: Callable[[], Work], rank: int, gpus: bool) -> Callable[[],
                 schedule.step(target=target.to(device), losses=losses, return_outputs=False)
                 means.append(torch.stack(losses).detach().mean())
             optimizer.step()
-        return [mean.item() for mean in means]
+        return [mean.item() for mean in means], layers.state_dict()
 
     return train
 
@@ -84,14 +87,16 @@ def race(
     """Seconds for a step in each round, the peak resident bytes of both processes together, and one trace."""
     with ExitStack() as stack:
         ranks, traces = stack.enter_context(Ranks(2)), {}
-        contenders = {
-            "torch": lambda: ranks.run(lambda rank: torchs_rank(make, rank, gpus)(), timeout=600)[1]
-        }
+
+        def fit_torch(batches: list[Any]) -> list[float]:
+            _, (losses, _) = ranks.run(lambda rank: torchs_rank(make, rank, gpus)(batches), timeout=600)
+            return losses
 
         def fit(name: str, pipe: Pipeline, batches: list[Any]) -> list[float]:
             traces[name] = pipe.fit(batches, progress=False)
             return traces[name].losses
 
+        contenders = {"torch": partial(fit_torch, make().batches)}
         for name, options in ours.items():
             model, loss_fn, batches = make()
             devices = ["cuda:0", "cuda:1"] if gpus else "cpu"
