@@ -15,10 +15,11 @@ def test_real_processes_deadlock_surprise_and_are_mended(tmp_path, capsys):
     before = set(psutil.Process().children())
     names = run_cells("03_communication", "## The same from", tmp_path)
     printed = capsys.readouterr().out
-    assert re.search(r"Rank 0 is stuck at\n.*# activations\nRank 1 is stuck at\n.*# their gradient", printed)
+    assert re.search(r"Rank 0 is stuck at\n.*# activations", printed)
+    assert re.search(r"Rank 1 is stuck at\n.*# their gradient", printed)
     assert f"processes left: {len(before)}" in printed
     assert "this came: tensor([-7., -7., -7., -7.])" in printed
-    assert "arrives as tensor([2., 2., 1., 1.])" in printed
+    assert "this came: [[1.0, 1.0], [1.0, 1.0], [2.0, 2.0], [2.0, 2.0]]" in printed
     assert list(names["answers"].values()) == [False, True, "timed out"]
     errors = [float(error) for error in re.findall(r"off by up to (.*)", printed)]
     assert len(errors) == 2 and max(errors) < 1e-12
