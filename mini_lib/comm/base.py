@@ -9,9 +9,7 @@ So the work is a generator, and is written once. A process of its own blocks at 
 Workers that share a process take turns there instead.
 """
 
-import os
-from collections.abc import Callable, Generator, Sequence
-from time import perf_counter
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 
@@ -96,11 +94,3 @@ class Channel(NamedTuple):
 
 class PeerLostError(ConnectionError):
     """The worker at the other end has gone, or has been silent for too long."""
-
-
-def stay_awake(arrived: Callable[[], Any], workers: int) -> None:
-    """Poll for a while before blocking: to wake a sleeping core takes longer than a small stage's pass."""
-    if os.name == "posix" and workers <= (os.cpu_count() or 1):
-        until = perf_counter() + 0.002
-        while not arrived() and perf_counter() < until:
-            os.sched_yield()

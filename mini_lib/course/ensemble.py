@@ -60,7 +60,7 @@ class Ensemble:
                 stacked = torch.stack([_flip(model.get_parameter(name).detach()) for model in models])
                 weights[name] = _times(stacked, 1 / self.units[rows])
             if weights:
-                stacks[stage] = Stack(weights, shared, distance=shared.stages - 1 - stage)
+                stacks[stage] = Stack(weights, shared, stage)
         return stacks
 
     def _update(self, measure_gaps: bool) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,9 @@ from mini_lib.course import gpt2
 from mini_lib.course.data import Batches
 from mini_lib.course.device import sized
 from mini_lib.course.models import char_transformer
-from mini_lib.course.text import Vocabulary, evaluating, generate, next_token_loss, token_batches
+from mini_lib.course.text import Vocabulary, generate, next_token_loss, token_batches
 from mini_lib.pipeline import Pipeline
+from mini_lib.pipeline.stage import evaluating
 
 # A short run sees a small part of a long text, and tokenising all of it would take longer than training.
 MAX_CHARACTERS = 500_000

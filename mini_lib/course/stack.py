@@ -9,6 +9,7 @@ rate, where a step at rate 1 is the right one:
 
 import dataclasses
 from collections import deque
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from mini_lib.course.settings import Settings
 from mini_lib.lean import NO_CONTEXT, lean_step
 from mini_lib.optim import Muon, Remedy, WeightPredictor
 from mini_lib.optim.remedy import add_gradient
+from mini_lib.schedule import Kind, make_schedule
 
 
 def unit_of(run: Settings) -> float:
@@ -35,11 +37,13 @@ class StackedMuon(Muon):
 
 
 class Stack:
-    """A stage of an asynchronous pipeline that stashes, `distance` stages from the last. Dimension 0 counts runs."""
+    """A stage of an asynchronous pipeline that stashes. Dimension 0 counts runs."""
 
-    def __init__(self, weights: dict[str, Tensor], shared: Settings, distance: int) -> None:
-        self.weights, self.microbatches = weights, shared.microbatches
-        if not distance:  # nothing is ever late here
+    def __init__(self, weights: dict[str, Tensor], shared: Settings, stage: int) -> None:
+        self.weights = weights
+        row = make_schedule("async", shared.stages, shared.microbatches).unroll(stage)
+        self.todo = chain.from_iterable(map(row.add_batch, repeat(shared.microbatches)))
+        if stage == shared.stages - 1:  # nothing is ever late here
             shared = dataclasses.replace(shared, method="stale")
         if shared.optimizer == "muon":
             momentum = shared.momentum
@@ -50,11 +54,9 @@ class Stack:
         self.remedy = self.optimizer if isinstance(self.optimizer, Remedy) else None
         self.scheduler = make_scheduler(shared, self.optimizer)
         self.predictor = WeightPredictor(self.optimizer, self.scheduler) if shared.does.predict else None
-        self.forwards = self.backwards = 0
         self.in_flight: deque[tuple[int, dict[Tensor, Tensor]]] = deque()  # each one's delay and weights
         self.snapshots: dict[int, dict[Tensor, Tensor]] = {}  # of the current version, by delay
-        for _ in range(distance + 1):
-            self._start_forward()
+        self._advance_to_backward()
 
     def forward_weights(self) -> dict[str, Tensor]:
         """Those of the micro-batch whose gradient comes next."""
@@ -62,20 +64,24 @@ class Stack:
         return {name: snapshot.get(weight, weight) for name, weight in self.weights.items()}
 
     def receive(self, gradients: list[Tensor], share: float) -> None:
-        """Take in a micro-batch's gradients, step if its batch is complete, and let the next one in."""
+        """Take in a micro-batch's gradients, and follow the schedule up to the next one's."""
         delay, snapshot = self.in_flight.popleft()
         with self.remedy.stale(snapshot, delay=delay, share=share) if self.remedy and delay else NO_CONTEXT:
             for weight, gradient in zip(self.weights.values(), gradients, strict=True):
                 add_gradient(weight, gradient)
-        self.backwards += 1
-        if self.backwards % self.microbatches == 0:
-            self._step()
-        self._start_forward()
+        self._advance_to_backward()
 
     def gaps(self) -> Tensor:
         """For each run, the root mean square of its weights' move since the oldest forward in flight."""
         moves = [(self.weights[name] - old).flatten(1) for name, old in self.forward_weights().items()]
         return torch.cat(moves, 1).square().mean(1).sqrt()
+
+    def _advance_to_backward(self) -> None:
+        while (instruction := next(self.todo)).kind != Kind.BACKWARD:
+            if instruction.kind == Kind.STEP:
+                self._step()
+            else:
+                self._stash(instruction.delay)
 
     def _step(self) -> None:
         if self.predictor:
@@ -87,9 +93,7 @@ class Stack:
         for weight in self.weights.values():
             weight.grad = None
 
-    def _start_forward(self) -> None:
-        delay = self.forwards // self.microbatches - self.backwards // self.microbatches
-        self.forwards += 1
+    def _stash(self, delay: int) -> None:
         if delay and delay not in self.snapshots:
             live = self.weights.values()
             self.snapshots[delay] = (

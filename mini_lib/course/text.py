@@ -1,11 +1,10 @@
 """Text to train on: where it comes from, its tokens and batches, the loss, and sampling (chapter 10)."""
 
-import contextlib
 import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from mini_lib.course.arguments import require_whole
 from mini_lib.course.data import Batches, Examples
+from mini_lib.pipeline.stage import evaluating
 
 MAX_FILE_BYTES = 20_000_000
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
@@ -128,19 +128,6 @@ def token_batches(
 def next_token_loss(output: Tensor, target: Tensor) -> Tensor:
     """The mean cross-entropy of scores (batch, position, token) against targets (batch, position)."""
     return F.cross_entropy(output.flatten(0, -2), target.flatten())
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients for a while. Each module then gets its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def generate(

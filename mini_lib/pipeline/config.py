@@ -1,4 +1,4 @@
-"""Everything about a pipeline that its workers must agree on.
+"""Everything about a pipeline that its workers must agree on (chapters 2 and 9).
 
 A *stage* is some consecutive layers. A *worker* runs one row of the schedule, and so one stage or several. A
 *replica* is a copy of the whole pipeline, and a *rank* is one worker of one replica. With "interleaved":
@@ -78,12 +78,6 @@ class Config:
         """`ranks[replica][stage]` runs that stage."""
         firsts = range(0, self.world, self.schedule.workers)
         return [[first + worker for worker in self.schedule.worker_of.values()] for first in firsts]
-
-    @cached_property
-    def needs_total_norm(self) -> bool:
-        """Whether a step waits for every stage's gradient norm: to clip by it, or to skip an overflow together."""
-        clips = self.clip_norm is not None and self.clip_mode == "global"
-        return clips or (self.autocast == torch.float16 and not self.schedule.asynchronous)
 
     def stages_of(self, rank: int) -> dict[int, torch.device]:
         """A rank's stages, each with its device."""

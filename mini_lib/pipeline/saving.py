@@ -1,4 +1,4 @@
-"""The file that `Pipeline.save` writes: a `torch.save` of plain data, with a format name and a version."""
+"""The file that `Pipeline.save` writes (chapter 10): plain data, with a format name and a version."""
 
 import os
 import pickle

@@ -14,7 +14,6 @@ Between a micro-batch's two passes, `delay` updates may move the weights. Two op
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import compress
 from numbers import Real
 from typing import Any, NamedTuple
@@ -93,9 +92,8 @@ class Stage:
         self.guards = Guards(self.weights.trainable, device, config)
         self.updater = Updater(self.weights.trainable, config)
         self.in_flight: dict[int, MicrobatchState] = {}
-        self._stashes: dict[
-            int, ByParameter
-        ] = {}  # of the newest version; micro-batches keep older ones alive
+        # Copies of the newest version, by how far ahead they predict. Micro-batches keep older ones alive.
+        self._stashes: dict[int, ByParameter] = {}
 
     def forward(self, microbatch: int, state: MicrobatchState, recompute: bool) -> Activations:
         """Run the layers. With `recompute`, keep only the inputs, and run them again in the backward pass."""
@@ -105,9 +103,7 @@ class Stage:
         state.weights = state.stashed | state.borrowed
         if recompute:
             state.layers_before = ModuleState(self.layers)
-            output = without_activations(
-                partial(self._run, state), partial(self._replay, state), [self.device]
-            )
+            output = without_activations(lambda: self._run(state), lambda: self._replay(state), [self.device])
             if not self.config.stash:
                 state.weights = state.borrowed
         elif state.delay and not self.config.stash:
@@ -139,15 +135,10 @@ class Stage:
         if state.layers_before is not None:
             state.outputs = [tensor for tensor in tensors_in(self._replay(state)) if tensor.requires_grad]
             state.layers_before = None
-        if (
-            gradients is None
-        ):  # the output is the loss. A product may overflow float16, but a fill refuses to.
-            gradients = [
-                torch.full_like(loss, state.share) * self.guards.loss_scale() for loss in state.outputs
-            ]
-        outputs = [
-            out for out, gradient in zip(state.outputs, gradients, strict=True) if gradient is not None
-        ]
+        if gradients is None:  # the output is the loss
+            scale = self.guards.loss_scale()  # a product may overflow float16, but a fill refuses to
+            gradients = [torch.full_like(loss, state.share) * scale for loss in state.outputs]
+        outputs = list(compress(state.outputs, [gradient is not None for gradient in gradients]))
         arrived = [to_device(gradient, self.device) for gradient in gradients if gradient is not None]
         leaves = [leaf for leaf in state.leaves if leaf.requires_grad]
 
@@ -217,9 +208,7 @@ class Stage:
         return {"setup": setup, **parts, **self.guards.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = map_tensors(
-            Tensor.clone, state
-        )  # torch would adopt the tensors, and replicas would share them
+        state = map_tensors(Tensor.clone, state)  # torch adopts the tensors, and replicas must not share them
         for name, part in self.updater.parts().items():
             part.load_state_dict(state[name])
         self.guards.load_state_dict(state)
@@ -244,9 +233,8 @@ class Stage:
         reseed(self.device, state.seed)
         # A first layer that works in place must not write to a leaf, nor to what a replay will need.
         inputs = unflatten([leaf.clone() for leaf in state.leaves], state.inputs.skeleton)
-        autocast = (
-            torch.autocast(self.device.type, self.config.autocast) if self.config.autocast else NO_CONTEXT
-        )
+        dtype = self.config.autocast
+        autocast = torch.autocast(self.device.type, dtype) if dtype else NO_CONTEXT
         with self.weights.using(state.weights), autocast:
             output = self.layers.forward(inputs)
             if state.objective is None:

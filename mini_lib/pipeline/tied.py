@@ -65,10 +65,8 @@ class TiedWeights:
             for tie in self.borrows[index]:
                 weight = yield self.channel.receive(f"weight {tie.alias}", number, source=tie.owner)
                 if weight is not None:
-                    parameter = stage.weights.named[tie.alias]
-                    self.borrowed[index][parameter] = stand_in(
-                        parameter, to_device(weight, stage.device).detach()
-                    )
+                    parameter, weight = stage.weights.named[tie.alias], to_device(weight, stage.device)
+                    self.borrowed[index][parameter] = stand_in(parameter, weight.detach())
         return dict(self.borrowed[index])
 
     def before_backward(self, backward: Instruction) -> Task[ByParameter]:

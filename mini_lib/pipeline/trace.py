@@ -1,4 +1,4 @@
-"""What a run leaves behind. Each worker records its own instructions, and a `Trace` joins their reports."""
+"""What a run leaves behind (chapter 2). Each worker records its own instructions, and a `Trace` joins them."""
 
 import json
 import math
@@ -71,21 +71,12 @@ class Trace:
     def export_chrome_trace(self, path: str | PathLike[str]) -> None:
         """Write the events in Chrome's trace format, which Perfetto opens."""
         threads = sorted({(event.replica, event.worker) for event in self.events})
-        names = [
-            {
-                "ph": "M",
-                "name": "thread_name",
-                "pid": replica,
-                "tid": worker,
-                "args": {"name": f"worker {worker}"},
-            }
-            for replica, worker in threads
+        entries = [
+            {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": f"worker {tid}"}}
+            for pid, tid in threads
         ]
-        spans = [_chrome_span(event) for event in self.events]
-        document = {
-            "traceEvents": names + spans,
-            "otherData": {"mini_lib_trace_version": CHROME_FORMAT_VERSION},
-        }
+        entries += map(_chrome_span, self.events)
+        document = {"traceEvents": entries, "otherData": {"mini_lib_trace_version": CHROME_FORMAT_VERSION}}
         Path(path).write_text(json.dumps(document, allow_nan=False), encoding="utf-8")
 
     def _add(self, reports: list["Report"]) -> None:
@@ -166,9 +157,8 @@ class Recorder:
     def record(self, instruction: Instruction) -> Record:
         if len(self._unread) > self._most_unread:
             self._read()
-        record = Record(
-            instruction, self._clocks[instruction.stage], self._meters.get(instruction.stage, NO_CONTEXT)
-        )
+        index = instruction.stage
+        record = Record(instruction, self._clocks[index], self._meters.get(index, NO_CONTEXT))
         self._unread.append(record)
         return record
 

@@ -23,12 +23,7 @@ from mini_lib.pipeline.weights import ByParameter
 
 FIRST_SCALE = 2.0**16
 GROWTH_INTERVAL = 2000
-SAVED_SCALE = (
-    "wish",
-    "wish_before",
-    "safe_updates",
-    "current",
-)  # the fields of `LossScale`, as a file has them
+SAVED_SCALE = ("wish", "wish_before", "safe_updates", "current")  # a file's names for `LossScale`'s fields
 
 
 class Updater:
@@ -105,6 +100,9 @@ class Guards:
         self.parameters, self.device, self.config = parameters, device, config
         self.scale = LossScale() if config.autocast == torch.float16 else None
         self.active = config.clip_norm is not None or self.scale is not None
+        # Whether a step waits for every stage's norm: to clip by it, or to skip an overflow together.
+        clips_globally = config.clip_norm is not None and config.clip_mode == "global"
+        self.needs_total_norm = clips_globally or bool(self.scale and not config.schedule.asynchronous)
         # The latest squared norms: of this stage, and summed over the stages on either side.
         self.norms: dict[str, Any] = {"before": 0.0, "own": 0.0, "after": 0.0}
 

@@ -76,9 +76,8 @@ class Worker:
                     case Kind.WEIGHT:
                         self.backward_weight(instruction)
                     case Kind.STEP:
-                        yield from (
-                            self.keep_pace(instruction) if self.run.evaluating else self.step(instruction)
-                        )
+                        step = self.keep_pace if self.run.evaluating else self.step
+                        yield from step(instruction)
                         del self.batches[instruction.batch]
                         self.steps += 1
         except Exception as error:
@@ -107,11 +106,12 @@ class Worker:
         """Receive activations, run the stage, and send its output on."""
         _, number, index, batch, position, _ = instruction
         stage, microbatch = self.stages[index], self.batches[batch][position]
+        training = not self.run.evaluating
         if index == 0:
             inputs = Activations.of_data(microbatch.inputs)
         else:
             inputs, statistics = yield self.channel.receive("activations", number, source=index - 1)
-            if statistics and not self.run.evaluating:
+            if statistics and training:
                 stage.guards.merge_from_previous(statistics)
 
         state = MicrobatchState(inputs, self._seed(instruction), microbatch.share, instruction.delay)
@@ -122,9 +122,7 @@ class Worker:
         # Where the backward comes next, recomputing would save no memory.
         recompute = self.config.recompute and not (self.todo and self.todo[0] == instruction.backward)
         with self.recorder.record(instruction) as record:
-            outputs = (
-                stage.evaluate(state) if self.run.evaluating else stage.forward(number, state, recompute)
-            )
+            outputs = stage.forward(number, state, recompute) if training else stage.evaluate(state)
             record.sends(outputs.tensors if index < self.last_stage else [])
 
         if index < self.last_stage:
@@ -170,7 +168,9 @@ class Worker:
             for index in self.stages:
                 yield from self.all_reduce_gradients(index, batch)
         norms = {index: stage.guards.unscale() for index, stage in self.stages.items()}
-        total = (yield from self.total_norm(norms, batch)) if self.config.needs_total_norm else None
+        total = None
+        if any(stage.guards.needs_total_norm for stage in self.stages.values()):
+            total = yield from self.total_norm(norms, batch)
         for index, stage in self.stages.items():
             self.current = instruction._replace(stage=index)
             with self.recorder.record(self.current) as record:
@@ -182,9 +182,8 @@ class Worker:
         parameters, remedy = stage.weights.trainable, stage.updater.remedy
         penalties = remedy.penalties if remedy else {}
         own = [parameter.grad for parameter in parameters] + list(map(penalties.get, parameters))
-        sums = yield from all_reduce(
-            self.comm, data_parallel_ranks, Label("replica's gradients", index, batch), own
-        )
+        label = Label("replica's gradients", index, batch)
+        sums = yield from all_reduce(self.comm, data_parallel_ranks, label, own)
         # Replicas in one process are handed the very same sums, and go on to change them in place.
         sums = [each.to(stage.device, copy=True) if isinstance(each, Tensor) else each for each in sums]
         for parameter, gradient, penalty in zip(parameters, sums, sums[len(parameters) :], strict=False):
@@ -193,9 +192,8 @@ class Worker:
                 penalties[parameter] = penalty
         if buffers := replica_buffers(stage.layers):
             copies = {name: buffer.clone() for name, buffer in buffers.items()}
-            first = yield from broadcast(
-                self.comm, data_parallel_ranks, Label("buffers", index, batch), copies
-            )
+            label = Label("buffers", index, batch)
+            first = yield from broadcast(self.comm, data_parallel_ranks, label, copies)
             # A forward in flight may have saved these, so autograd must not see the write.
             for name, buffer in buffers.items():
                 buffer.data.copy_(first[name])

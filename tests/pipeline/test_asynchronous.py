@@ -13,7 +13,7 @@ from mini_lib.optim import StalenessAware
 from mini_lib.schedule import simulate
 from tests.pipeline.delayed import DECAY, MOMENTUM, rate_of, train_delayed, weights_of
 from tests.pipeline.plain import assert_close, assert_equals_plain, data, mlp, sgd
-from tests.pipeline.test_synchronous import Checkpointed
+from tests.pipeline.test_synchronous import Checkpointed, Force
 
 OPTIMIZERS = {"sgd": partial(optim.SGD, momentum=MOMENTUM), "adam": optim.Adam, "adamw": optim.AdamW}
 REMEDIES = {
@@ -144,6 +144,14 @@ def test_checkpointed_layers_replay_on_the_stashed_weights(own):
         enable_checkpointing(model)
     pipeline(model).fit(batches)
     assert_close(weights_of(model), weights)
+
+
+def test_a_forward_that_calls_autograd_replays_on_the_stashed_weights():
+    model, batches = mlp(3).insert(1, Force(5, 5).double()), regression()
+    kept = copy.deepcopy(model)
+    pipeline(kept).fit(batches)
+    pipeline(model, recompute=True).fit(batches)
+    assert_close(model, kept)
 
 
 @TABLE

@@ -91,8 +91,9 @@ def test_evaluation_equals_the_plain_model_and_changes_nothing():
     assert [module.training for module in model.modules()] == modes
 
 
+@pytest.mark.parametrize("clip_norm", [None, 0.1])
 @pytest.mark.parametrize("schedule", ["async", "interleaved"])
-def test_pauses_show_one_version_and_change_nothing(schedule):
+def test_pauses_show_one_version_and_change_nothing(schedule, clip_norm):
     model, batches = noisy_model(), data([8] * 7)
     unpaused, steps = copy.deepcopy(model), []
 
@@ -101,7 +102,7 @@ def test_pauses_show_one_version_and_change_nothing(schedule):
         optimizer.register_step_post_hook(lambda *_: steps.append(1))
         return optimizer
 
-    options = {"schedule": schedule, "microbatches": 2}
+    options = {"schedule": schedule, "microbatches": 2, "clip_norm": clip_norm}
     expected = Pipeline(unpaused, [2, 3, 2], F.cross_entropy, sgd, **options).fit(batches)
     pipe, seen = Pipeline(model, [2, 3, 2], F.cross_entropy, counting, **options), []
     for trace in pipe.iter_fit(batches, every=3):

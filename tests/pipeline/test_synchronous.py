@@ -181,6 +181,36 @@ def test_checkpointing_inside_and_around(check):
     check(model, [1, 2, 1], data())
 
 
+class Force(nn.Linear):
+    """Its forward calls autograd, as a model of forces does."""
+
+    def forward(self, x):
+        return x + torch.autograd.grad(super().forward(x).tanh().sum(), x, create_graph=True)[0]
+
+
+def test_a_forward_that_calls_autograd(check):
+    check(mlp(2).insert(1, Force(5, 5).double()), 3, data())
+
+
+class Ramp(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls / 10
+
+
+@pytest.mark.parametrize("schedule", SYNCHRONOUS)
+def test_a_replay_sees_the_attributes_that_its_forward_saw(schedule):
+    model, [(inputs, target)] = mlp(2).insert(0, Ramp(5, 5).double()), data([9])
+    plain = copy.deepcopy(model)
+    F.cross_entropy(torch.cat([plain(rows) for rows in inputs.chunk(3)]), target).backward()
+    sgd(plain.parameters()).step()
+    Pipeline(model, 3, F.cross_entropy, sgd, None, schedule, 3, recompute=True).fit([(inputs, target)])
+    assert model[0].calls == 3
+    assert_close(model, plain)
+
+
 @pytest.mark.parametrize("replicas", [2, 3])
 def test_replicas_equal_one_process_on_the_joint_batch(check, replicas):
     check(mlp(), 2, data([16, 7, 2, 1]), replicas=replicas, clip_norm=0.1)

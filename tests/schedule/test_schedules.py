@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from mini_lib.schedule import SCHEDULES, Action, Costs, DeadlockError, Kind, make_schedule, simulate
+from mini_lib.schedule.named import stages_for
 
 SIZES = list(itertools.product([1, 2, 3, 5, 8], [1, 2, 4, 7]))
 
@@ -42,6 +43,20 @@ def test_async_versions_follow_the_formula(stages, microbatches):
         applied = event.microbatch // microbatches
         assert event.version == (forward if event.kind == Kind.FORWARD else applied)
         assert event.kind == Kind.STEP or event.delay == applied - forward
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_placement_is_read_from_the_rows(workers, monkeypatch):
+    def three_each(stages, microbatches):
+        return [
+            [Action(Kind.FORWARD, 0, stage) for stage in range(first, min(first + 3, stages))]
+            for first in range(0, stages, 3)
+        ]
+
+    monkeypatch.setitem(SCHEDULES, "three each", three_each)
+    for name, each in {"gpipe": 1, "interleaved": 2, "three each": 3}.items():
+        assert stages_for(name, workers) == each * workers
+    assert make_schedule("interleaved", 2 * workers).worker_of == {s: s % workers for s in range(2 * workers)}
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])

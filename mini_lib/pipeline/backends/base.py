@@ -34,9 +34,7 @@ class Rank:
         for index, device in config.stages_of(comm.rank).items():
             borrowed = [tie.alias for tie in config.ties if tie.borrower == index]
             self.stages[index] = Stage(parts[index], device, config, borrowed)
-        self.workers: list[
-            Worker
-        ] = []  # of the runs under way: an evaluation may come on top of a paused fit
+        self.workers: list[Worker] = []  # one for each run under way: an evaluation may interrupt a fit
 
     def begin(self, run: Run) -> None:
         if not run.evaluating:
@@ -89,8 +87,9 @@ class Backend:
 
     def write(self, function: Callable[[Stage, Any], None], values: Sequence[Any]) -> None:
         """Call `function` on each stage of each replica, with that stage's value."""
-        stages = map(self.config.stages_of, range(self.config.world))
-        self.call_each(Rank.write, [(function, {index: values[index] for index in own}) for own in stages])
+        schedule = self.config.schedule
+        by_worker = [{i: values[i] for i in schedule.stages_of(worker)} for worker in range(schedule.workers)]
+        self.call_each(Rank.write, [(function, own) for own in by_worker] * self.config.replicas)
 
     def push(self) -> None:
         """Give the stages what the user may have changed in the model since the last run."""
