@@ -74,10 +74,10 @@ def train_delayed(
         ):
             share, saved = len(x) / len(inputs), []
             for stage, learner in enumerate(learners):
-                lead = len(model) - 1 - stage
+                warmup = len(model) - 1 - stage
                 if max_delay is not None and microbatches == 1:
-                    lead = int(lead * (max_delay + 1) / len(model))
-                version = max(0, i - lead) // microbatches
+                    warmup = int(warmup * (max_delay + 1) / len(model))
+                version = max(0, i - warmup) // microbatches
                 version = version if max_delay is None else max(version, update - max_delay)
                 old = learner.forward_weights(version, update - version, predict)
                 saved.append((with_ones(x), old, update - version))

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from mini_lib import Pipeline
+from mini_lib.schedule import SCHEDULES
 
-SYNCHRONOUS = ["sequential", "gpipe", "1f1b", "interleaved", "zero-bubble"]
+SYNCHRONOUS = [name for name in SCHEDULES if name != "async"]
 
 
 class Lambda(nn.Module):
