@@ -1,6 +1,6 @@
 """How workers talk, whatever carries the messages (chapter 3).
 
-A send never blocks. To receive, a worker's code yields a `Wait`, and is resumed with the message:
+A send does not wait to be received. To receive, a worker's code yields a `Wait`, and is resumed with the message:
 
     comm.send(rank, label, value)             on one worker
     value = yield Wait(source, label)         on another
@@ -89,6 +89,7 @@ class Channel(NamedTuple):
         self.comm.send(self.ranks[to], Label(self.prefix + topic, source, number), value)
 
     def receive(self, topic: str, number: int, source: int) -> Wait:
+        """Yield the result to get the message."""
         return Wait(self.ranks[source], Label(self.prefix + topic, source, number))
 
 

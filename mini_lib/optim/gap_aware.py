@@ -146,7 +146,8 @@ class GapAware(Remedy):
         for index, weights in before.items():
             group = self.param_groups[index]
             self._penalize_decay(group, weights, decoupled=True)
-            torch._foreach_sub_(moves := weights, group["params"])  # lr u
+            moves = weights  # the copies' memory is reused
+            torch._foreach_sub_(moves, group["params"])  # lr u
             self._history(index).record(moves, group)
             for parameter, move in zip(group["params"], moves, strict=True):
                 if self.penalize == "update" and parameter in self.penalties:

@@ -93,10 +93,9 @@ def split_batch(
             raise ValueError(f"count must return how many targets count, 0 or more; got {counted}.")
         counts.append(len(span) if counted is None or not span else counted)
     # With nothing to count, loss_fn decides what the loss is, as it would on the whole batch.
-    weights = counts if any(counts) else [len(span) for span in spans]
+    sizes = counts if any(counts) else [len(span) for span in spans]
     shared = [
-        Microbatch(part[0], part[1], weight / sum(weights))
-        for part, weight in zip(parts, weights, strict=True)
+        Microbatch(part[0], part[1], size / sum(sizes)) for part, size in zip(parts, sizes, strict=True)
     ]
     return Batch(
         [shared[first : first + per_replica] for first in range(0, len(shared), per_replica)], sum(counts)

@@ -34,7 +34,7 @@ def check_model(model: nn.Module) -> None:
         raise ValueError("model has no trainable parameters. Unfreeze some with requires_grad_().")
 
 
-def choose_cuts(model: nn.Sequential, stages: Any, balance: str, sample: Any) -> list[int]:
+def choose_sizes(model: nn.Sequential, stages: Any, balance: str, sample: Any) -> list[int]:
     """The number of layers in each stage."""
     check_choice("balance", balance, ("parameters", "time"))
     if isinstance(stages, Sequence) and not isinstance(stages, str):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from time import perf_counter
@@ -21,9 +20,9 @@ from mini_lib.pipeline.backends.base import Rank, interrupt_stops
 from mini_lib.pipeline.backends.placement import choose_backend, choose_devices
 from mini_lib.pipeline.config import Config
 from mini_lib.pipeline.microbatch import Count, Feed, default_count, split_batch, with_progress
-from mini_lib.pipeline.partition import check_model, choose_cuts, split
+from mini_lib.pipeline.partition import check_model, choose_sizes, split
 from mini_lib.pipeline.tied import find_ties
-from mini_lib.pipeline.trace import Recording, Trace
+from mini_lib.pipeline.trace import Trace, TraceOptions
 from mini_lib.pipeline.weights import read_tensors, write_tensors
 from mini_lib.pipeline.worker import Run
 from mini_lib.schedule import Action, Schedule, make_schedule
@@ -96,7 +95,7 @@ class Pipeline:
         if count is not None:
             check_callable("count", count, "lambda target: len(target)")
         self.model = model
-        self.stages = choose_cuts(model, stages, balance, sample)
+        self.stages = choose_sizes(model, stages, balance, sample)
         self.schedule = make_schedule(schedule, len(self.stages), microbatches, max_delay)
         self.updates = 0
         self._seed = int(seed)
@@ -173,9 +172,7 @@ class Pipeline:
                 "metric", metric, "lambda output, target: (output.argmax(1) == target).float().mean()"
             )
         count = self._count or default_count(self._config.loss_fn, class_weights=metric is None)
-        feed = Feed(
-            batches, partial(split_batch, microbatches=self.schedule.microbatches, replicas=1, count=count)
-        )
+        feed = Feed(batches, lambda batch: split_batch(batch, self.schedule.microbatches, 1, count))
         trace = Trace()
         if self._fit is None:
             self._push()
@@ -227,12 +224,12 @@ class Pipeline:
     ) -> Generator[Trace, None, None]:
         self._check_idle("fit")
         count = self._count or default_count(self._config.loss_fn)
-        parts = {"microbatches": self.schedule.microbatches, "replicas": self._config.replicas}
-        feed = Feed(batches, partial(split_batch, **parts, count=count, training=True))
+        microbatches, replicas = self.schedule.microbatches, self._config.replicas
+        feed = Feed(batches, lambda batch: split_batch(batch, microbatches, replicas, count, training=True))
         trace = Trace(devices=list(self._config.devices), cuda_events=cuda_events)
         self._push()
         zero = perf_counter() if self._backend.shares_clock else None
-        run = Run(self._seed, self.updates, Recording(zero, memory, cuda_events))
+        run = Run(self._seed, self.updates, TraceOptions(zero, memory, cuda_events))
         with self._recovering():
             self._backend.call(Rank.begin, run)
         self._fit = run

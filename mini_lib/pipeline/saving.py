@@ -71,9 +71,9 @@ def read_file(path: Path) -> dict[str, Any]:
     return content
 
 
-def describe(model: nn.Module, cuts: list[int], stages: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def describe(model: nn.Module, sizes: list[int], stages: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """What a file must share with a pipeline to be loaded into it. `stages` has their `state_dict`s."""
-    setup: dict[str, Any] = {"stages": cuts}
+    setup: dict[str, Any] = {"stages": sizes}
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, Tensor):
             setup[f"tensor {name}"] = f"{tuple(tensor.shape)} {tensor.dtype}"

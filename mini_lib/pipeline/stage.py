@@ -5,10 +5,10 @@ pass from the gradients that it is handed, and hands back those of the leaves. I
 
 Between a micro-batch's two passes, `delay` updates may move the weights. Two options then decide the backward's:
 
-    stash   recompute   the backward pass uses
-    yes     either      the weights that the forward used, predicted ones included
-    no      yes         the newest weights, with activations recomputed from the old input
-    no      no          the newest weights with the old activations
+         stash   recompute   the backward pass uses
+    1    yes     either      the weights that the forward used, predicted ones included
+    2    no      yes         the newest weights, with activations recomputed from the old input
+    3    no      no          the newest weights with the old activations
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -75,9 +75,9 @@ class MicrobatchState:
     objective: Objective | None = None  # on the last stage
     borrowed: ByParameter = field(default_factory=dict)  # tied weights that an earlier stage owns
     # The stage fills in the rest.
-    leaves: list[Tensor] = field(default_factory=list)  # the inputs, as the start of the graph
-    outputs: list[Tensor] = field(default_factory=list)  # its ends: those that need a gradient
-    weights: ByParameter = field(default_factory=dict)  # what it is built on, where not the live weights
+    leaves: list[Tensor] = field(default_factory=list)  # the inputs, where the graph starts
+    outputs: list[Tensor] = field(default_factory=list)  # where it ends: those that need a gradient
+    stand_ins: ByParameter = field(default_factory=dict)  # what the graph has in place of the live weights
     stashed: ByParameter = field(default_factory=dict)  # a copy of the forward's weights, if one is needed
     layers_before: ModuleState | None = None  # in place of `outputs`, while the graph awaits a replay
     weight_pass: Callable[[], None] | None = None  # the second half of a split backward
@@ -100,17 +100,18 @@ class Stage:
         self.in_flight[microbatch] = state
         state.leaves = self._leaves(state.inputs)
         state.stashed = self.stash(state.delay)
-        state.weights = state.stashed | state.borrowed
+        state.stand_ins = state.stashed | state.borrowed
         if recompute:
             state.layers_before = ModuleState(self.layers)
             output = without_activations(lambda: self._run(state), lambda: self._replay(state), [self.device])
-            if not self.config.stash:
-                state.weights = state.borrowed
+            if not self.config.stash:  # row 2 of the table: the replay runs on the live weights
+                state.stand_ins = state.borrowed
         elif state.delay and not self.config.stash:
-            state.weights = self.weights.aliases() | state.borrowed
+            # Row 3: the graph holds the live weights' memory, so a prediction has to be written into that.
+            state.stand_ins = self.weights.aliases() | state.borrowed
             with self.weights.overwritten(state.stashed if self.config.predict else {}):
                 output = self._run(state)
-        else:
+        else:  # row 1, or no delay
             output = self._run(state)
 
         tensors, skeleton = flatten(output)
@@ -136,7 +137,7 @@ class Stage:
             state.outputs = [tensor for tensor in tensors_in(self._replay(state)) if tensor.requires_grad]
             state.layers_before = None
         if gradients is None:  # the output is the loss
-            scale = self.guards.loss_scale()  # a product may overflow float16, but a fill refuses to
+            scale = self.guards.loss_scale()  # kept out of `full_like`, which raises where float16 overflows
             gradients = [torch.full_like(loss, state.share) * scale for loss in state.outputs]
         outputs = list(compress(state.outputs, [gradient is not None for gradient in gradients]))
         arrived = [to_device(gradient, self.device) for gradient in gradients if gradient is not None]
@@ -144,11 +145,11 @@ class Stage:
 
         # The weights go in place again because a layer under torch's checkpoint runs its forward in here.
         if split:
-            with self.weights.using(state.weights):
+            with self.weights.using(state.stand_ins):
                 state.weight_pass = split_backward(outputs, arrived, leaves)
         else:
             with self.updater.correcting(state.stashed, state.delay, state.share, self.guards.loss_scale()):
-                with self.weights.using(state.weights):
+                with self.weights.using(state.stand_ins):
                     lean_backward(outputs, arrived)
                 self._move_gradients(state, returned)
             del self.in_flight[microbatch]
@@ -157,13 +158,16 @@ class Stage:
     def backward_weight(self, microbatch: int) -> None:
         state = self.in_flight.pop(microbatch)
         assert state.weight_pass is not None
-        with self.weights.using(state.weights):
+        with self.weights.using(state.stand_ins):
             state.weight_pass()
 
-    def step(self, own_norm: Tensor | None, total_norm: Tensor | None) -> bool:
-        """Make the next version of the weights. Returns whether an overflow made it skip the update."""
+    def step(self, own: Tensor | None, total: Tensor | None) -> bool:
+        """Make the next version of the weights. Returns whether an overflow made it skip the update.
+
+        The guards may need the gradient's squared norm: this stage's `own`, and the model's `total`.
+        """
         self._stashes.clear()
-        overflowed = own_norm is not None and self.guards.check_and_clip(own_norm, total_norm)
+        overflowed = own is not None and self.guards.check_and_clip(own, total)
         if overflowed:
             self.updater.zero_grad()  # the step then moves nothing, and the scheduler goes on
         self.updater.step()
@@ -171,7 +175,7 @@ class Stage:
 
     def evaluate(self, state: MicrobatchState) -> Activations:
         """A forward pass that keeps nothing."""
-        state.leaves, state.weights = self._leaves(state.inputs), state.borrowed
+        state.leaves, state.stand_ins = self._leaves(state.inputs), state.borrowed
         with evaluating(self.layers):
             return Activations.of_data(self._run(state))
 
@@ -235,7 +239,7 @@ class Stage:
         inputs = unflatten([leaf.clone() for leaf in state.leaves], state.inputs.skeleton)
         dtype = self.config.autocast
         autocast = torch.autocast(self.device.type, dtype) if dtype else NO_CONTEXT
-        with self.weights.using(state.weights), autocast:
+        with self.weights.using(state.stand_ins), autocast:
             output = self.layers.forward(inputs)
             if state.objective is None:
                 return output
@@ -250,7 +254,7 @@ class Stage:
 
     def _move_gradients(self, state: MicrobatchState, returned: ByParameter) -> None:
         """The optimizer looks at the live weights, whichever copy autograd has found a gradient for."""
-        for parameter, copy in state.weights.items():
+        for parameter, copy in state.stand_ins.items():
             if parameter not in state.borrowed:
                 add_gradient(parameter, copy.grad)
                 copy.grad = None

@@ -50,13 +50,15 @@ class TiedWeights:
         self.borrows = {index: [tie for tie in config.ties if tie.borrower == index] for index in stages}
         # An evaluation leaves alone what the fit that it interrupts has borrowed.
         self.borrowed = {i: {} if evaluating else stage.weights.borrowed for i, stage in stages.items()}
-        self.last_shared: dict[int, tuple[int, int]] = {}  # by stage: the version and the delay
+        self.last_used: dict[
+            int, tuple[int, int]
+        ] = {}  # by stage: the version, and how far it may be predicted
 
-    def share(self, forward: Instruction) -> Task[ByParameter]:
+    def exchange(self, forward: Instruction) -> Task[ByParameter]:
         """Send the tied weights that this forward uses, and return those that it borrows."""
         index, stage = forward.stage, self.stages[forward.stage]
-        version = (0 if self.evaluating else forward.version, forward.delay)
-        changed, self.last_shared[index] = self.last_shared.get(index) != version, version
+        used = (0 if self.evaluating else forward.forward_version, forward.delay)
+        changed, self.last_used[index] = self.last_used.get(index) != used, used
         if changed or self.per_microbatch:
             number = forward.microbatch if self.per_microbatch else forward.batch
             for tie in self.owns[index]:

@@ -92,7 +92,7 @@ class Trace:
         return f"<Trace of {len(self.losses)} batches{last}{', diverged' if self.diverged else ''}>"
 
 
-class Recording(NamedTuple):
+class TraceOptions(NamedTuple):
     """What to measure."""
 
     zero: float | None = None  # the time that counts as 0. By default each worker takes its own start.
@@ -138,15 +138,15 @@ class Record:
 class Recorder:
     """One worker's part of a trace. To read a number waits for its accelerator, so there that is done in bulk."""
 
-    def __init__(self, worker: int, replica: int, stages: dict[int, Stage], recording: Recording) -> None:
+    def __init__(self, worker: int, replica: int, stages: dict[int, Stage], options: TraceOptions) -> None:
         self._worker, self._replica = worker, replica
-        zero = recording.zero or perf_counter()
+        zero = options.zero or perf_counter()
         self._clocks: dict[int, HostClock | CudaClock] = {}
         self._meters: dict[int, MemoryMeter] = {}
         for index, stage in stages.items():
-            on_gpu = recording.cuda_events and stage.device.type == "cuda"
+            on_gpu = options.cuda_events and stage.device.type == "cuda"
             self._clocks[index] = CudaClock(stage.device, zero) if on_gpu else HostClock(zero)
-            if recording.memory and replica == 0:
+            if options.memory and replica == 0:
                 self._meters[index] = MemoryMeter(stage.holdings, stage.device)
         self._most_unread = MOST_UNREAD if any(is_accelerator(s.device) for s in stages.values()) else 0
         self._unread: list[Record] = []

@@ -92,8 +92,8 @@ class Statistics(NamedTuple):
 class Guards:
     """Clipping and loss scaling.
 
-    Under "async" no stage may wait for another's current gradient. So each passes on the latest statistics
-    that it has. What a stage knows then follows from the schedule, and not from timing.
+    Under "async", to wait for the other stages' current gradients would bring the bubble back. So each passes on
+    the latest statistics that it has. What a stage knows then follows from the schedule, and not from timing.
     """
 
     def __init__(self, parameters: list[Tensor], device: torch.device, config: Config) -> None:

@@ -24,11 +24,11 @@ from mini_lib.pipeline.config import Config
 from mini_lib.pipeline.microbatch import Batch, Microbatch
 from mini_lib.pipeline.stage import Activations, MicrobatchState, Objective, Stage
 from mini_lib.pipeline.tied import TiedWeights
-from mini_lib.pipeline.trace import Recorder, Recording, Report
+from mini_lib.pipeline.trace import Recorder, Report, TraceOptions
 from mini_lib.schedule import Kind
 from mini_lib.schedule.rows import EvaluationRow, Instruction
 
-NextBatch = Callable[[], Batch | None]  # None is the end of the data
+NextBatch = Callable[[], Batch | None]  # it leads to a `microbatch.Feed`. None is the end of the data.
 
 
 class Run(NamedTuple):
@@ -36,7 +36,7 @@ class Run(NamedTuple):
 
     seed: int
     earlier_updates: int = 0
-    recording: Recording = Recording()
+    options: TraceOptions = TraceOptions()
     evaluating: bool = False
     metric: Callable[[Any, Any], Any] | None = None  # in place of the loss
 
@@ -51,7 +51,7 @@ class Worker:
         self.last_stage = schedule.stages - 1
         self.channel = Channel(comm, config.ranks[self.replica], "evaluation's " if run.evaluating else "")
         self.tied = TiedWeights(config, stages, self.channel, run.evaluating) if config.ties else None
-        self.recorder = Recorder(worker, self.replica, stages, run.recording)
+        self.recorder = Recorder(worker, self.replica, stages, run.options)
 
         self.row = EvaluationRow(schedule, worker) if run.evaluating else schedule.unroll(worker)
         self.todo: deque[Instruction] = deque()
@@ -76,8 +76,10 @@ class Worker:
                     case Kind.WEIGHT:
                         self.backward_weight(instruction)
                     case Kind.STEP:
-                        step = self.keep_pace if self.run.evaluating else self.step
-                        yield from step(instruction)
+                        if self.run.evaluating:
+                            yield from self.keep_pace(instruction)
+                        else:
+                            yield from self.step(instruction)
                         del self.batches[instruction.batch]
                         self.steps += 1
         except Exception as error:
@@ -116,7 +118,7 @@ class Worker:
 
         state = MicrobatchState(inputs, self._seed(instruction), microbatch.share, instruction.delay)
         if self.tied:
-            state.borrowed = yield from self.tied.share(instruction)
+            state.borrowed = yield from self.tied.exchange(instruction)
         if index == self.last_stage:
             state.objective = Objective(self.config.loss_fn, microbatch.target, self.run.metric)
         # Where the backward comes next, recomputing would save no memory.
@@ -167,14 +169,14 @@ class Worker:
         if self.config.replicas > 1:
             for index in self.stages:
                 yield from self.all_reduce_gradients(index, batch)
-        norms = {index: stage.guards.unscale() for index, stage in self.stages.items()}
+        squared_norms = {index: stage.guards.unscale() for index, stage in self.stages.items()}
         total = None
         if any(stage.guards.needs_total_norm for stage in self.stages.values()):
-            total = yield from self.total_norm(norms, batch)
+            total = yield from self.total_squared_norm(squared_norms, batch)
         for index, stage in self.stages.items():
             self.current = instruction._replace(stage=index)
             with self.recorder.record(self.current) as record:
-                record.skipped = stage.step(norms[index], total)
+                record.skipped = stage.step(squared_norms[index], total)
 
     def all_reduce_gradients(self, index: int, batch: int) -> Task[None]:
         """Shares are of the whole batch, so the sum of the replicas' gradients is their mean over it."""
@@ -186,7 +188,8 @@ class Worker:
         sums = yield from all_reduce(self.comm, data_parallel_ranks, label, own)
         # Replicas in one process are handed the very same sums, and go on to change them in place.
         sums = [each.to(stage.device, copy=True) if isinstance(each, Tensor) else each for each in sums]
-        for parameter, gradient, penalty in zip(parameters, sums, sums[len(parameters) :], strict=False):
+        gradients, penalty_sums = sums[: len(parameters)], sums[len(parameters) :]
+        for parameter, gradient, penalty in zip(parameters, gradients, penalty_sums, strict=True):
             parameter.grad = gradient
             if penalty is not None:
                 penalties[parameter] = penalty
@@ -198,8 +201,8 @@ class Worker:
             for name, buffer in buffers.items():
                 buffer.data.copy_(first[name])
 
-    def total_norm(self, own: dict[int, Any], batch: int) -> Task[Tensor]:
-        """The squared norm of the whole model's gradient, added up in the order of the stages."""
+    def total_squared_norm(self, own: dict[int, Any], batch: int) -> Task[Tensor]:
+        """That of the whole model's gradient, added up in the order of the stages."""
         ranks, device = sorted(set(self.channel.ranks)), self.stages[min(own)].device
         gathered = yield from all_gather(self.comm, ranks, Label("norms", 0, batch), own)
         norms = {index: to_device(norm, device) for theirs in gathered for index, norm in theirs.items()}
@@ -213,7 +216,7 @@ class Worker:
             yield self.channel.receive("end", instruction.batch, source=self.last_stage)
 
     def _seed(self, forward: Instruction) -> int:
-        """Nothing else goes into it, so neither the schedule nor the backend can change a dropout mask."""
+        """It says which pass this is, and not when it runs. So no schedule or backend changes a dropout mask."""
         run = (self.run.seed,) if self.run.evaluating else (self.run.seed, self.replica)
         return hash((*run, forward.stage, self.run.earlier_updates + forward.batch, forward.position))
 

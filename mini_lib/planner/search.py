@@ -18,7 +18,7 @@ from mini_lib.planner.profile import Profile
 from mini_lib.schedule import SCHEDULES, Costs, Schedule, make_schedule, simulate
 from mini_lib.schedule.named import stages_for
 
-SYNCHRONOUS = tuple(name for name in SCHEDULES if name not in ("sequential", "async"))  # searched by default
+SYNCHRONOUS = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 PLAIN = ("sequential", "gpipe", "1f1b")  # no stale weights, split backward or shared device
 BANDWIDTH = 1e10  # bytes a second across a cut
 TIE = 1 + 1e-9  # times within this factor differ by rounding alone

@@ -17,7 +17,7 @@ class Action(NamedTuple):
     kind: Kind
     microbatch: int
     stage: int = -1  # when left out, the stage that has the number of the row
-    batch: int = 0
+    batch: int = 0  # a schedule describes one batch, so leave it out
 
     def __str__(self) -> str:
         return "step" if self.kind == Kind.STEP else f"{self.kind[0].upper()}{self.microbatch}"

@@ -12,14 +12,15 @@ To add one, write such a function and list it in `SCHEDULES`.
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import count
+from dataclasses import replace
 
 from mini_lib.checks import check_choice, check_count
 from mini_lib.schedule.actions import Action, Kind
 from mini_lib.schedule.rows import Schedule
-from mini_lib.schedule.typed import looks_typed, read_schedule
+from mini_lib.schedule.typed import check_schedule, looks_typed, read_schedule, schedule_of
 
 Rows = list[list[Action]]
+MOST_STAGES_PER_WORKER = 8
 
 
 def sequential(stages: int, microbatches: int) -> Rows:
@@ -41,13 +42,13 @@ def zero_bubble(stages: int, microbatches: int) -> Rows:
     """1F1B with the weight gradients put off, so that they fill the wait at the end (ZB-H1)."""
     rows = []
     for stage, passes in enumerate(one_forward_one_backward(stages, microbatches)):
-        weights = [Action(Kind.WEIGHT, microbatch, stage) for microbatch in range(microbatches)]
+        deferred = [Action(Kind.WEIGHT, microbatch, stage) for microbatch in range(microbatches)]
         row = []
         for action in passes:
             row.append(action)
             if action.kind == Kind.BACKWARD and action.microbatch >= stage:
-                row.append(weights.pop(0))
-        rows.append(row + weights)
+                row.append(deferred.pop(0))
+        rows.append(row + deferred)
     return rows
 
 
@@ -97,7 +98,7 @@ def make_schedule(
     microbatches: int | None = None,
     max_delay: int | None = None,
 ) -> Schedule:
-    """Build a schedule by name, or read and check one of your own, with a line or a list for each worker.
+    """Build a schedule by name, or read one of your own, with a line or a list for each worker. All are checked.
 
     >>> print(make_schedule("1f1b", stages=2, microbatches=3))
     F0 F1 B0 F2 B1 B2
@@ -118,16 +119,18 @@ def make_schedule(
         check_choice("schedule", name, SCHEDULES)
         check_count("stages", stages)
         assert stages is not None
-        rows = tuple(map(tuple, SCHEDULES[name](stages, microbatches or 1)))
-        return Schedule(stages, microbatches or 1, rows, name == "async", max_delay)
-    own = schedule if isinstance(schedule, Schedule) else read_schedule(schedule)
+        rows = SCHEDULES[name](stages, microbatches := microbatches or 1)
+        made = replace(schedule_of(rows), asynchronous=name == "async", max_delay=max_delay)
+    else:
+        made = schedule if isinstance(schedule, Schedule) else read_schedule(schedule)
+    check_schedule(made)
     for argument, asked in {"stages": stages, "microbatches": microbatches}.items():
-        found = getattr(own, argument)
+        found = getattr(made, argument)
         if asked not in (None, found):
             raise ValueError(
                 f"schedule is written for {argument}={found}, but {argument}={asked}. Make them agree."
             )
-    return own
+    return made
 
 
 def stages_for(name: str, workers: int) -> int:
@@ -137,4 +140,5 @@ def stages_for(name: str, workers: int) -> int:
     (4, 8)
     """
     check_choice("schedule", name, SCHEDULES)
-    return next(stages for stages in count(workers) if len(SCHEDULES[name](stages + 1, 1)) > workers)
+    sizes = range(workers, MOST_STAGES_PER_WORKER * workers)
+    return next((stages for stages in sizes if len(SCHEDULES[name](stages + 1, 1)) > workers), sizes.stop)

@@ -51,7 +51,7 @@ class Schedule:
         return AsynchronousRow(self, worker) if self.asynchronous else Row(self, worker)
 
     def __str__(self) -> str:
-        """The rows as text that `make_schedule` reads."""
+        """The rows as text that `make_schedule` reads. It does not say whether batches overlap."""
         return "\n".join(
             " ".join(str(action) if action.stage == worker else f"{action}@{action.stage}" for action in row)
             for worker, row in enumerate(self.rows)
@@ -69,20 +69,22 @@ class Instruction(NamedTuple):
     stage: int
     batch: int  # a batch's gradient is applied to the weight version of the same number
     position: int  # of the micro-batch in its batch
-    version: int  # how many updates the weights of the micro-batch's forward have seen
+    forward_version: int  # how many updates the weights of the micro-batch's forward have seen
 
     @property
     def delay(self) -> int:
-        return self.batch - self.version
+        return self.batch - self.forward_version
 
     @property
     def backward(self) -> "Instruction":
         """The backward pass that goes with this forward."""
-        return Instruction(Kind.BACKWARD, *self[1:])
+        return self._replace(kind=Kind.BACKWARD)
 
     def event(self, worker: int, start: float, end: float, *measured: Any) -> Event:
-        newest = self.version if self.kind == Kind.FORWARD else self.batch
-        return Event(*self[:4], worker, start, end, newest, self.delay, *measured)
+        """`measured` has the last fields of an `Event`, which only a real run knows."""
+        newest = self.forward_version if self.kind == Kind.FORWARD else self.batch
+        kind, microbatch, stage, batch, _, _ = self
+        return Event(kind, microbatch, stage, batch, worker, start, end, newest, self.delay, *measured)
 
     def __str__(self) -> str:
         return str(Action(self.kind, self.microbatch))
@@ -123,7 +125,10 @@ class Row:
 
 
 class AsynchronousRow(Row):
-    """1F1B with one warm-up for the whole run, and no flush: a backward runs only to make room for a forward."""
+    """1F1B with one warm-up for the whole run, and no flush: a backward runs only to make room for a forward.
+
+    No row for one batch can say that, so this order comes from a rule, with one stage on each worker.
+    """
 
     def __init__(self, schedule: Schedule, worker: int) -> None:
         super().__init__(schedule, worker)
@@ -131,7 +136,8 @@ class AsynchronousRow(Row):
         self.in_flight: deque[tuple[Instruction, Instruction]] = deque()  # forwards, with their batch's step
         self.warmup = schedule.stages - 1 - worker  # a forward for each stage ahead keeps them all busy
         if schedule.max_delay is not None and schedule.microbatches == 1:
-            # Neighbours with equal warm-ups take turns. Scaling, unlike capping, makes few of them equal.
+            # Each forward ahead is now an update of delay. Neighbours with equal warm-ups take turns, so to
+            # cap 5 4 3 2 1 0 at 2, scale them to 2 2 1 1 0 0: cut to 2 2 2 2 1 0, four would work as one.
             self.warmup = self.warmup * min(schedule.max_delay + 1, schedule.stages) // schedule.stages
 
     def _arrange(self, size: int, step: Instruction) -> list[Instruction]:

@@ -1,4 +1,4 @@
-"""Read a schedule that someone has typed, and refuse one that cannot run (chapter 2)."""
+"""Read a schedule that someone has typed, and refuse any that cannot run (chapter 2)."""
 
 import re
 from collections import Counter
@@ -24,7 +24,7 @@ def looks_typed(text: str) -> bool:
 
 
 def read_schedule(source: Any) -> Schedule:
-    """A checked schedule from text, or from a list that has a line of text or a list of actions per worker."""
+    """A schedule from text, or from a list that has a line of text or a list of actions per worker."""
     lines = source.splitlines() if isinstance(source, str) else source
     if not isinstance(lines, Sequence) or not all(isinstance(line, Sequence) for line in lines):
         raise TypeError(f"schedule must be a name, text or a list of rows; got {source!r}. {FORMAT}")
@@ -37,17 +37,28 @@ def read_schedule(source: Any) -> Schedule:
                 f"Row {worker} of schedule is labelled {label[0]!r}. Numbering starts at 0: list the rows in order."
             )
     rows = tuple(tuple(_action(word, worker) for word in words) for worker, (_, words) in enumerate(worded))
-    actions = [action for row in rows for action in row]
     for what, field in (("micro-batch", "microbatch"), ("stage", "stage")):
-        if min(getattr(action, field) for action in actions) == 1:
+        if min(getattr(action, field) for row in rows for action in row) == 1:
             raise ValueError(
                 f"The first {what} in schedule is number 1. Numbering starts at 0, so take 1 from each."
             )
-    schedule = Schedule(1 + max(a.stage for a in actions), 1 + max(a.microbatch for a in actions), rows)
+    return schedule_of(rows)
+
+
+def schedule_of(rows: Sequence[Sequence[Action]]) -> Schedule:
+    """An action that names no stage gets the one with its row's number."""
+    placed = tuple(
+        tuple(action._replace(stage=worker) if action.stage < 0 else action for action in row)
+        for worker, row in enumerate(rows)
+    )
+    actions = [action for row in placed for action in row]
+    return Schedule(1 + max(a.stage for a in actions), 1 + max(a.microbatch for a in actions), placed)
+
+
+def check_schedule(schedule: Schedule) -> None:
     _check_placement(schedule)
-    _check_complete(schedule, Counter(actions))
+    _check_complete(schedule)
     simulate(schedule)  # raises on a deadlock
-    return schedule
 
 
 def _words(line: Sequence[Any]) -> Sequence[Any]:
@@ -67,13 +78,14 @@ def _action(word: Any, worker: int) -> Action:
 def _check_placement(schedule: Schedule) -> None:
     for worker, row in enumerate(schedule.rows):
         stages = {action.stage for action in row}
-        if worker not in stages:
+        if worker not in stages:  # that stage's number stands for the worker in its steps
             raise ValueError(f"Row {worker} of schedule must run stage {worker}. Reorder the rows.")
         if strays := [stage for stage in stages if schedule.worker_of[stage] != worker]:
             raise ValueError(f"schedule puts stage {strays[0]} in two rows. Keep each stage in one.")
 
 
-def _check_complete(schedule: Schedule, counts: Counter[Action]) -> None:
+def _check_complete(schedule: Schedule) -> None:
+    counts = Counter(action for row in schedule.rows for action in row)
     for stage in range(schedule.stages):
         kinds = [Kind.FORWARD, Kind.BACKWARD] + [Kind.WEIGHT] * (stage in schedule.split_stages)
         for microbatch in range(schedule.microbatches):

@@ -62,7 +62,7 @@ def gpu(monkeypatch):
 
 def recorder(zero, places, cuda_events):
     stages = {index: SimpleNamespace(device=device) for index, device in enumerate(places)}
-    return tracing.Recorder(0, 0, stages, tracing.Recording(zero, cuda_events=cuda_events))
+    return tracing.Recorder(0, 0, stages, tracing.TraceOptions(zero, cuda_events=cuda_events))
 
 
 def act(record, gpu, stage, milliseconds):

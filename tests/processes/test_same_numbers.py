@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from mini_lib import GapAware, Pipeline
+from mini_lib.schedule.named import stages_for
 from tests.pipeline.plain import (
     SYNCHRONOUS,
     Lambda,
@@ -54,7 +55,8 @@ def varied(dtype=torch.float32):
 @BACKENDS
 @pytest.mark.parametrize("schedule", [*SYNCHRONOUS, "F0 F1 F2 B2 B0 W2 B1 W1 W0\nF1 F0 F2 B0 B1 B2"])
 def test_synchronous_schedules(backend, schedule):
-    stages = [2, 2, 2, 1] if schedule == "interleaved" else [3, 4]
+    stages = stages_for(schedule, workers=2) if schedule in SYNCHRONOUS else 2
+    stages = {2: [3, 4], 4: [2, 2, 2, 1]}.get(stages, stages)
     assert_same_as_local(
         backend, noisy_model().float(), varied(), stages=stages, schedule=schedule, microbatches=3
     )

@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from mini_lib.schedule import SCHEDULES, Action, Costs, DeadlockError, Kind, make_schedule, simulate
+from mini_lib.schedule import SCHEDULES, Action, Costs, DeadlockError, Kind, Schedule, make_schedule, simulate
 from mini_lib.schedule.named import stages_for
 
 SIZES = list(itertools.product([1, 2, 3, 5, 8], [1, 2, 4, 7]))
@@ -57,6 +57,34 @@ def test_placement_is_read_from_the_rows(workers, monkeypatch):
     for name, each in {"gpipe": 1, "interleaved": 2, "three each": 3}.items():
         assert stages_for(name, workers) == each * workers
     assert make_schedule("interleaved", 2 * workers).worker_of == {s: s % workers for s in range(2 * workers)}
+
+
+def test_a_schedule_that_never_needs_another_worker_has_a_size(monkeypatch):
+    monkeypatch.setitem(SCHEDULES, "alone", lambda *size: [list(itertools.chain(*SCHEDULES["gpipe"](*size)))])
+    assert stages_for("alone", 2) >= 2
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda rows: [rows[0][:-1], rows[1]], "stage 0 omits B1"),
+        (lambda rows: [rows[0], rows[1] + rows[1][:1]], "stage 1 repeats F0"),
+        (lambda rows: [rows[0], rows[1][::-1]], "deadlocks"),
+        (lambda rows: rows[:1], "written for stages=1"),
+    ],
+)
+def test_named_and_ready_made_schedules_are_checked_like_typed_ones(spoil, message, monkeypatch):
+    rows = spoil(SCHEDULES["gpipe"](2, 2))
+    monkeypatch.setitem(SCHEDULES, "spoilt", lambda *_: rows)
+    for schedule in ("spoilt", Schedule(len(rows), 2, tuple(map(tuple, rows)))):
+        with pytest.raises(ValueError, match=message):
+            make_schedule(schedule, 2, 2)
+
+
+def test_a_named_schedule_may_leave_out_the_stage(monkeypatch):
+    row = [Action(Kind.FORWARD, 0), Action(Kind.BACKWARD, 0)]
+    monkeypatch.setitem(SCHEDULES, "bare", lambda stages, _: [row] * stages)
+    assert make_schedule("bare", 3).worker_of == {0: 0, 1: 1, 2: 2}
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])

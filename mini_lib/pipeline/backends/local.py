@@ -67,11 +67,10 @@ class LocalBackend(Backend):
         self.network = LocalNetwork(config.world)
         self.ranks: list[Rank] = []
         replicas = [parts, *(copy.deepcopy(parts) for _ in range(1, config.replicas))]
-        for replica, layers in enumerate(map(dict, map(enumerate, replicas))):
+        for replica, own_parts in enumerate(replicas):
+            layers, ranks = dict(enumerate(own_parts)), sorted(set(config.ranks[replica]))
             place(layers, dict(zip(layers, config.devices[replica * len(parts) :], strict=False)))
-            self.ranks += [
-                Rank(config, self.network.comms[r], layers) for r in sorted(set(config.ranks[replica]))
-            ]
+            self.ranks += [Rank(config, self.network.comms[rank], layers) for rank in ranks]
         self.first_buffers: list[dict[str, torch.Tensor]] = []
 
     def work(self, feed: Feed, until: float) -> list[Report]:
