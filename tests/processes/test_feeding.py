@@ -3,7 +3,6 @@
 import copy
 import io
 import itertools
-import time
 
 import torch.nn.functional as F
 
@@ -20,25 +19,13 @@ def test_a_closed_fit_has_learnt_every_batch_that_it_took_ahead():
         run = pipe.iter_fit(endless, every=100)
         assert len(next(run).losses) == 100
         run.close()
-    assert 100 < pipe.updates == len(taken) < 100 + 32
+    assert pipe.updates == len(taken) == 101
     optimizer = sgd(plain.parameters())
     for inputs, target in taken:
         optimizer.zero_grad()
         F.cross_entropy(plain(inputs), target).backward()
         optimizer.step()
     assert_close(model, plain)
-
-
-def test_slow_workers_take_one_batch_ahead():
-    def slow_loss(output, target):
-        time.sleep(0.11)
-        return F.cross_entropy(output, target)
-
-    with Pipeline(mlp(2), 2, slow_loss, sgd, schedule="1f1b", backend="shm") as pipe:
-        run = pipe.iter_fit(itertools.cycle(data()), every=5)
-        next(run)
-        run.close()
-    assert pipe.updates == 6
 
 
 def test_a_stream_that_is_cut_anywhere_gives_only_whole_frames():

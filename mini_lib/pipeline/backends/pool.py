@@ -75,9 +75,8 @@ class WorkerPool:
                 before, statuses[rank] = statuses[rank], content
                 if content[0] == before[0]:
                     continue
-            elif topic == "batches" and next_batch:
-                run, count = content
-                self.processes[rank].send(run, [next_batch() for _ in range(count)])
+            elif topic == "batch" and next_batch:
+                self.processes[rank].send(content, next_batch())
             elif topic == "done":
                 results[rank] = content
             else:

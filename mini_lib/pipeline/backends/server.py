@@ -4,7 +4,6 @@ Both directions carry frames. A line of text gives each one's topic and size, so
 without unpacking them.
 """
 
-import math
 import os
 import shutil
 import sys
@@ -13,7 +12,6 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from queue import SimpleQueue
-from time import perf_counter
 from typing import IO, Any
 
 import torch
@@ -22,7 +20,6 @@ from mini_lib.comm import wire
 from mini_lib.comm.base import PeerLostError
 from mini_lib.pipeline.backends.base import Rank
 
-SECONDS_AHEAD, MOST_AHEAD = 0.1, 16
 NOT_THE_USERS = ("<", f"{torch.__path__[0]}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 
 
@@ -47,7 +44,6 @@ class Server:
     def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
         self.number, self.folder = int(sys.argv[1]), Path(sys.argv[2])
         self.rank: Rank | None = None  # once a pipeline has given it stages
-        self.feeds: dict[str, Iterator[Any]] = {}  # the batches of a fit, and of an evaluation at its pause
         self._requests, self._replies, self._reply_lock = requests, replies, threading.Lock()
         self._inbox: dict[str, SimpleQueue[Any]] = {t: SimpleQueue() for t in ("call", "fit", "evaluation")}
 
@@ -59,29 +55,16 @@ class Server:
             except BaseException as error:  # stay alive, or the other ranks would report errors of their own
                 self._report(error)
 
-    def read_ahead(self, topic: str) -> Iterator[Any]:
-        """Batches, and then None. The parent reads the next ones while these run.
-
-        Quick ones come several at a time, since the parent takes a worker's core whenever it wakes.
-        """
-        self.reply("batches", (topic, count := 1))
-        while True:
-            began, batches = perf_counter(), self._take(topic)
-            if batches[-1] is not None:
-                self.reply("batches", (topic, count))
-            yield from batches
-            count = min(math.ceil(SECONDS_AHEAD * len(batches) / (perf_counter() - began)), MOST_AHEAD)
+    def take(self, topic: str) -> Any:
+        return wire.from_bytes(self._inbox[topic].get())
 
     def reply(self, topic: str, content: Any) -> None:
         frame = wire.to_bytes(content, by_value=False)
         with self._reply_lock:
             write_frame(self._replies, topic, frame)
 
-    def _take(self, topic: str) -> Any:
-        return wire.from_bytes(self._inbox[topic].get())
-
     def _dispatch(self) -> Any:
-        function, arguments = self._take("call")
+        function, arguments = self.take("call")
         return function(self, *arguments)
 
     def _listen(self) -> None:

@@ -18,7 +18,7 @@ from mini_lib.pipeline.backends.connect import LONGEST_TIMEOUT, connect_distribu
 from mini_lib.pipeline.backends.pool import START_SECONDS, WorkerPool
 from mini_lib.pipeline.backends.server import Server
 from mini_lib.pipeline.config import Config
-from mini_lib.pipeline.microbatch import Feed
+from mini_lib.pipeline.microbatch import Batch, Feed
 from mini_lib.pipeline.trace import Report
 from mini_lib.pipeline.weights import write_tensors
 
@@ -161,6 +161,12 @@ def _work(server: Server, until: float) -> Report:
     assert server.rank is not None
     worker = server.rank.workers[-1]
     topic = "evaluation" if worker.run.evaluating else "fit"
-    if not worker.row.batches:
-        server.feeds[topic] = server.read_ahead(topic)
-    return server.rank.comm.run(worker.work(server.feeds[topic].__next__, until))
+
+    def next_batch() -> Batch | None:
+        if not worker.row.batches:
+            server.reply("batch", topic)
+        if (batch := server.take(topic)) is not None:
+            server.reply("batch", topic)  # the parent reads the next one while this one runs
+        return batch
+
+    return server.rank.comm.run(worker.work(next_batch, until))
