@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 
+from mini_lib.devices import ForkedRng
 from mini_lib.precision.dtypes import HALF_DTYPES
 from mini_lib.tree import map_tensors, tensors_in
 from mini_lib.wrapping import check_module, wrap_forward
@@ -43,9 +44,7 @@ def trace_ops(module: nn.Module, /, *args: Any, **kwargs: Any) -> list[TracedOp]
     check_module(module)
     tensors = [*tensors_in((args, kwargs)), *module.parameters()]
     tracer = _Tracer({tensor.device for tensor in tensors if _real(tensor) and not tensor.is_cpu})
-    with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng([]):
-        for device in tracer.accelerators:
-            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+    with ExitStack() as stack, torch.no_grad(), ForkedRng(tracer.accelerators):
         # A cast made without gradients must not stay in autocast's cache for a training step to find.
         stack.callback(torch.clear_autocast_cache)
         for name, layer in module.named_modules():
