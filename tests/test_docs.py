@@ -35,3 +35,16 @@ def test_links_lead_somewhere(name):
             assert anchor in [
                 re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings
             ]
+
+
+def test_the_guided_reading_names_files_and_methods_that_exist():
+    page = PAGES["architecture.md"].read_text(encoding="utf-8")
+    sources = {path.as_posix(): path.read_text(encoding="utf-8") for path in ROOT.glob("mini_lib/**/*.py")}
+    for file in set(re.findall(r"`([\w/]+\.py)`", page)) - {"tests/test_layers.py"}:
+        assert any(path.endswith(f"/{file}") for path in sources), file
+    for owner, method in re.findall(r"`([A-Z]\w+)\.(\w+)`", page):
+        within_the_class = rf"^class {owner}\b.*\n(?:(?: .*)?\n)*?    def {method}\("
+        assert any(re.search(within_the_class, text, re.MULTILINE) for text in sources.values()), (
+            owner,
+            method,
+        )
