@@ -192,7 +192,10 @@ def test_the_switch_that_a_gpu_gets_turns_offloading_on(make, tiny, spy, monkeyp
 
 
 @slow
-def test_frontier_widget(tiny, spy):
+def test_frontier_widget(tiny, spy, monkeypatch):
+    """More rounds draw only a whisker, which two real timings may make thinner than a pixel."""
+    clock = itertools.accumulate(itertools.cycle([1, 2, 3, 4, 5, 6, 7]))
+    monkeypatch.setattr(recomputation, "now", lambda *_: next(clock))
     costs = spy(memory, "measure_costs")
     drive(
         memory.frontier_widget(),
