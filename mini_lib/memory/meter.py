@@ -4,6 +4,7 @@ an op makes a storage  -->  the holdings name its kind  -->  it dies
 + bytes                     or it counts as activations      - bytes
 """
 
+import importlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -85,6 +86,8 @@ class MemoryMeter(TorchDispatchMode):
         if isinstance(holdings, nn.Module) or not callable(holdings):
             raise TypeError("holdings must be a function; to measure a model, use MemoryMeter.of(model)")
         super().__init__()
+        # Left to the first op, this import would keep that op's callers, and their tensors, in a reference cycle.
+        importlib.import_module("torch._dynamo")
         self._holdings = holdings
         self._device = None if device is None else torch.empty(0, device=device).device  # "cuda" -> "cuda:0"
         self._blocks: dict[int, _Block] = {}  # of the living storages, by id

@@ -161,6 +161,17 @@ def test_the_reference_is_a_peak_and_prints_nothing():
     assert (result.stdout.strip(), result.stderr) == ("2000", "")
 
 
+def test_the_first_measurement_of_a_process_keeps_nothing_alive():
+    code = (
+        "import gc, torch; from mini_lib.memory import MemoryMeter\n"
+        "def work(): local = torch.empty(100)\n"
+        "gc.disable()\n"
+        "with MemoryMeter(dict) as meter: work(); work()\n"
+        "print(meter.log().peak)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "400\n"
+
+
 def test_an_exception_switches_the_meter_off():
     with pytest.raises(KeyboardInterrupt), MemoryMeter(dict) as meter:
         raise KeyboardInterrupt
