@@ -112,8 +112,11 @@ def _copy_out(place: Place) -> Tensor:
 
 
 def scratch(size: int) -> Any:
-    """Bytes for one use. A large block is mapped, so that it goes back to the system and not to the heap."""
-    return mmap.mmap(-1, size) if size > 2**20 else bytearray(size)
+    """Bytes for one use. A large block is mapped, so that it goes back to the system and not to the heap.
+
+    The mapping is private, since the pages of a shared one take much longer to touch for the first time.
+    """
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size > 2**20 else bytearray(size)
 
 
 def to_bytes(value: Any, by_value: bool = True) -> Any:

@@ -3,7 +3,7 @@
 import logging
 import math
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from time import perf_counter
@@ -14,10 +14,11 @@ from torch import nn
 
 from mini_lib.interrupts import on_interrupt, uninterrupted
 from mini_lib.pipeline.backends.base import Backend, Rank
-from mini_lib.pipeline.batches.microbatch import SplitBatch
+from mini_lib.pipeline.batches.microbatch import split_batch
 from mini_lib.pipeline.batches.position import DataPosition
 from mini_lib.pipeline.batches.reader import BatchReader
 from mini_lib.pipeline.config import RunOptions
+from mini_lib.pipeline.engine.optimizer_step import Updater
 from mini_lib.pipeline.layout import check_model
 from mini_lib.pipeline.loss.paths import LossPath, NeedsPathError, unsplit_because
 from mini_lib.pipeline.monitoring import MonitoredStage
@@ -40,6 +41,8 @@ class Driver:
         self.is_closing = False  # whether the workers live on only because their updates have not been saved
         # The loss path and the reason for it, in training and in evaluation. A run's `evaluating` is the index.
         self.paths = [path, path]
+        # Those of the user's stages that have an optimizer.
+        self.updaters = [stage.updater for stage in backend.stages.values() if stage.updater.optimizer]
         self._structures = {training: _structure(model, training) for training in (False, True)}
 
     def train(
@@ -86,20 +89,25 @@ class Driver:
         self._raise_any_error(reader, had_batches=trace.losses or run.inferring)
         return trace, results
 
-    def infer(self, batches: Iterator[Any], split: Callable[[Any], SplitBatch]) -> Iterator[Any]:
+    def outputs_for(self, inputs: Iterable[Any], push: bool) -> list[Any]:
+        """The model's output for each of these inputs, from one run."""
+        reader = BatchReader(inputs, lambda batch: split_batch((batch, None), 1, 1, None))
+        return self.run_without_updates(reader, RunOptions(self.seed, evaluating=True, inferring=True), push)[
+            1
+        ]
+
+    def infer(self, inputs: Iterator[Any]) -> Iterator[Any]:
         """Yield the outputs. They are computed a few at a time, so that no run is under way at a `yield`."""
         at_once = count = len(self.backend.parts)
         pushed_at = None
         while count == at_once:
-            run = RunOptions(self.seed, evaluating=True, inferring=True)
-            reader = BatchReader(islice(batches, at_once), split)
-            _, outputs = self.run_without_updates(reader, run, push=pushed_at != self.updates)
+            outputs = self.outputs_for(islice(inputs, at_once), push=pushed_at != self.updates)
             pushed_at, count = self.updates, len(outputs)
             while outputs:
                 yield outputs.pop(0)
 
     def push(self, training: bool = False) -> None:
-        """Give the stages what the user has changed."""
+        """Give the stages what the user has changed. Only before `training` is a newly frozen weight an error."""
         if _structure(self.model, training) != self._structures[training]:
             raise ValueError(
                 "model has had layers or parameters replaced, cast, frozen or unfrozen since this Pipeline was "
@@ -123,10 +131,16 @@ class Driver:
                     if self.backend.updates_behind:
                         self.backend.pull(paused=True)
 
+    def current_updaters(self) -> list[Updater]:
+        """The `updaters`, brought up to date if copies of them do the work, so that the user may change them."""
+        if self.backend.trackers:
+            self.catch_up()
+        return self.updaters
+
     def set_optimizer_mode(self, mode: str) -> None:
         """Call `train` or `eval` of optimizers that have them, such as the schedule-free ones, as a plain loop must."""
         backend = self.backend
-        has_modes = any(hasattr(stage.updater.optimizer, "train") for stage in backend.stages.values())
+        has_modes = any(hasattr(updater.optimizer, "train") for updater in self.updaters)
         if has_modes and not (backend.updates_behind and mode == "train"):
             self.catch_up()
             if backend.trackers and self.config.model_is_on_meta:

@@ -21,6 +21,9 @@ from mini_lib.pipeline.supervision import SupervisedWorker
 from mini_lib.schedule.unroll import EvaluationStream, Instruction
 from mini_lib.tree import map_tensors
 
+# Of one batch: each metric's value, and the token count of the loss if that has been computed and has one.
+Score = tuple[dict[str, Any], Any]
+
 
 class Evaluator(SupervisedWorker):
     """A worker that keeps nothing in its stages, so it can run while a fit is paused with micro-batches in flight."""
@@ -64,8 +67,7 @@ class Scores(Objective):
 
     metrics: Mapping[str, Metric | None]  # None stands for the loss
 
-    def score(self, layers: nn.Module, inputs: Any, device: torch.device) -> tuple[dict[str, Any], Any]:
-        """Returns each metric's value, and the token count of the loss if that has been computed and has one."""
+    def score(self, layers: nn.Module, inputs: Any, device: torch.device) -> Score:
         target = target_on(device, self.target)
         with passing_l1_weight(), LossWatcher(on_trial=False) as watcher:
             output = layers.forward(inputs) if self.loss_fn else layers.forward(inputs, target)
@@ -93,9 +95,11 @@ def named_metrics(metric: Any) -> dict[str, Metric | None] | None:
     return {"loss": None, **metric} if is_dict else {"metric": metric}
 
 
-def weighted_mean(batches: Sequence[Mapping[str, Any]], name: str, counts: Sequence[float]) -> float:
+def weighted_mean(scores: Sequence[Score], name: str, counts: Sequence[float]) -> float:
     """The mean of one metric over the batches. One with nothing to count is left out, since its value may be NaN."""
-    total = sum(count * float(values[name]) for values, count in zip(batches, counts, strict=True) if count)
+    total = sum(
+        count * float(values[name]) for (values, _), count in zip(scores, counts, strict=True) if count
+    )
     return total / sum(counts) if any(counts) else math.nan
 
 

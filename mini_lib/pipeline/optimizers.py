@@ -123,15 +123,15 @@ def _couples_parameters(optimizer: Optimizer) -> bool:
     """Whether one parameter's update depends on another's gradient, as it does under Prodigy or DoG."""
     if not type(optimizer).__module__.startswith(KNOWN_PACKAGES):
         with suppress(Exception):  # an optimizer that cannot run on other parameters shows nothing
-            quiet, loud = _trial(optimizer, 1.0), _trial(optimizer, -1000.0)
-            return not torch.allclose(quiet, loud, rtol=0, atol=0, equal_nan=True)
+            beside_small, beside_large = _trial(optimizer, 1.0), _trial(optimizer, -1000.0)
+            return not torch.allclose(beside_small, beside_large, rtol=0, atol=0, equal_nan=True)
     return False
 
 
-def _trial(optimizer: Optimizer, strangers_gradient: float) -> Tensor:
+def _trial(optimizer: Optimizer, others_gradient: float) -> Tensor:
     """Step a copy of the optimizer on miniatures of its parameters, and return their values.
 
-    Each parameter group gets one more parameter, which stands for those of the other stages.
+    Each parameter group gets one more parameter, which stands for those of the other stages, and has `others_gradient`.
     """
     held = tensors_in([parameters_of(optimizer), list(optimizer.state.values())])
     miniatures: dict[int, Any] = {id(tensor): _miniature(tensor) for tensor in held}
@@ -140,13 +140,14 @@ def _trial(optimizer: Optimizer, strangers_gradient: float) -> Tensor:
     own = parameters_of(trial)
     gradients = dict.fromkeys(own, 1.0)
     if len(own) > 1:  # for an optimizer that keeps a list of its own
-        gradients[own.pop()] = strangers_gradient
+        gradients[own.pop()] = others_gradient
     for group in trial.param_groups:
         group["lr"] = group.get("lr") or 0.01  # a scheduler may be going to raise it from 0
-        for first in group["params"][:1]:
-            stranger, trial.state[stranger] = copy.deepcopy((first, trial.state[first]))
-            group["params"].append(stranger)
-            gradients[stranger] = strangers_gradient
+        if group["params"]:
+            first = group["params"][0]
+            other, trial.state[other] = copy.deepcopy((first, trial.state[first]))
+            group["params"].append(other)
+            gradients[other] = others_gradient
     getattr(trial, "train", lambda: None)()
     with ForkedRng([own[0].device]):
         for _ in range(TRIAL_STEPS):

@@ -211,10 +211,6 @@ class Pipeline:
         """The number of optimizer steps that the model has had, over all fits."""
         return self._driver.updates
 
-    @updates.setter
-    def updates(self, updates: int) -> None:
-        self._driver.updates = updates
-
     def fit(
         self,
         batches: Batches,
@@ -296,17 +292,16 @@ class Pipeline:
         reader = BatchReader(batches, split, read_ahead=self.schedule.workers + 3)
         run = RunOptions(self._driver.seed, evaluating=True, metrics=metrics)
         trace, scores = self._driver.run_without_updates(reader, run)
-        scores = scores or [
-            ({"loss": loss}, trace._counts.get(batch)) for batch, loss in enumerate(trace.losses)
-        ]
+        if not metrics:
+            scores = [({"loss": loss}, trace._counts.get(batch)) for batch, loss in enumerate(trace.losses)]
         counts = loss_counts = self._driver.backend.once(lambda: read_all(reader.token_counts))
         # The loss's own counts are better than those read off the targets, and a model's own loss has no target.
         if self._count is None and all(tokens is not None for _, tokens in scores):
             loss_counts = [float(tokens) for _, tokens in scores]
             counts = counts if self._config.loss_fn else loss_counts
-        values = [batch_values for batch_values, _ in scores]
         means = {
-            name: weighted_mean(values, name, loss_counts if name == "loss" else counts) for name in values[0]
+            name: weighted_mean(scores, name, loss_counts if name == "loss" else counts)
+            for name in scores[0][0]
         }
         return means if isinstance(metric, Mapping) else means.popitem()[1]
 
@@ -316,21 +311,21 @@ class Pipeline:
         The batches are as for `fit`, or without a target. Each goes through the stages whole.
         """
 
-        def split(batch: Any) -> SplitBatch:
+        def inputs_of(batch: Any) -> Any:
             if self._config.loss_fn is None:
-                batch = as_pair(batch)
-            elif not isinstance(batch, (tuple, list)):
-                batch = [batch]
-            elif len(batch) == self._layout.arguments > 1 and not isinstance(batch[0], (tuple, list)):
-                batch = [tuple(batch)]  # all are the model's, and none is a target
+                return as_pair(batch)[0]
+            if not isinstance(batch, (tuple, list)):
+                return batch
+            if len(batch) == self._layout.arguments > 1 and not isinstance(batch[0], (tuple, list)):
+                return tuple(batch)  # all are the model's, and none is a target
             if len(batch) not in (1, 2):
                 raise ValueError(
                     f"batches yielded {len(batch)} values. Give several inputs as ((a, b, c), None)."
                 )
-            return split_batch((batch[0], None), 1, 1, None)
+            return batch[0]
 
         _check_iterable(batches)
-        return self._driver.infer(iter(batches), split)
+        return self._driver.infer(map(inputs_of, batches))
 
     def generate(
         self, input_ids: Tensor | None = None, max_new_tokens: int | None = None, **options: Any
@@ -350,9 +345,7 @@ class Pipeline:
         torch.set_rng_state(driver.backend.once(torch.get_rng_state))
 
         def infer(inputs: dict[str, Any]) -> Any:
-            reader = BatchReader([split_batch((inputs, None), 1, 1, None)], lambda batch: batch)
-            run = RunOptions(driver.seed, evaluating=True, inferring=True)
-            return driver.run_without_updates(reader, run, push=False)[1][0]
+            return driver.outputs_for([inputs], push=False)[0]
 
         if max_new_tokens is not None:
             options["max_new_tokens"] = max_new_tokens
@@ -388,15 +381,15 @@ class Pipeline:
 
         Under a launcher they are those of this process's stages.
         """
-        if self._driver.backend.trackers:  # the stages that do the work are copies
-            self._driver.catch_up()
-        return [member for updater in self._updaters() for member in members_of(updater.optimizer)]
+        return [
+            member for updater in self._driver.current_updaters() for member in members_of(updater.optimizer)
+        ]
 
     def set_rate(self, rate: float) -> None:
         """Set the learning rate of every parameter group. For one group, go through `optimizers`."""
         if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 <= rate < math.inf:
             raise ValueError(f"rate must be a finite number, 0 or more; got {rate!r}.")
-        if any(updater.scheduler and not updater.plateau for updater in self._updaters()):
+        if any(updater.scheduler and not updater.plateau for updater in self._driver.updaters):
             raise ValueError(
                 "lr_scheduler sets the learning rate after every update. Leave it out to set that by hand."
             )
@@ -406,9 +399,7 @@ class Pipeline:
 
     def step_scheduler(self, metric: float) -> None:
         """Tell a `ReduceLROnPlateau` the latest value of its metric."""
-        if self._driver.backend.trackers:
-            self._driver.catch_up()
-        for updater in self._updaters():
+        for updater in self._driver.current_updaters():
             if updater.plateau is None:
                 raise ValueError(
                     "step_scheduler needs lr_scheduler=ReduceLROnPlateau. Others step by themselves."
@@ -465,7 +456,7 @@ class Pipeline:
         driver.check_idle("fit")
         _check_iterable(batches)
         if self.updates and any(
-            updater.plateau and not updater.plateau.last_epoch for updater in self._updaters()
+            updater.plateau and not updater.plateau.last_epoch for updater in driver.updaters
         ):
             audit.warn(
                 "ReduceLROnPlateau has had no metric yet. Call pipe.step_scheduler(metric) after each epoch."
@@ -510,10 +501,6 @@ class Pipeline:
             "recompute": self._config.recompute,
             "autocast": self._config.autocast,
         }
-
-    def _updaters(self) -> list[Any]:
-        """Those of the stages that have an optimizer."""
-        return [stage.updater for stage in self._driver.backend.stages.values() if stage.updater.optimizer]
 
 
 def _check_iterable(batches: Any) -> None:
