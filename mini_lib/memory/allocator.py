@@ -4,37 +4,33 @@ import gc
 import os
 from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
 import torch
 
 Reading = tuple[int, int]  # bytes allocated to tensors, and bytes reserved from the device
 
 
-def allocator_of(device: torch.device) -> Callable[[], Reading] | None:
-    """A function that reads this process's caching allocator on `device`, or None if no count is kept there.
+def read_allocator(device: torch.device) -> Reading | None:
+    """Read this process's caching allocator on `device`. Returns None if no count is kept there.
 
-    >>> print(allocator_of(torch.device("cpu")))
+    >>> print(read_allocator(torch.device("cpu")))
     None
     """
-    # `memory_allocated` and `memory_reserved` would each flatten and sort all the statistics.
-    statistics = getattr(getattr(torch, device.type, None), "memory_stats_as_nested_dict", None)
-    if statistics is None:
-        return None
-
-    def read() -> Reading:
-        now = statistics(device)
-        return now["allocated_bytes"]["all"]["current"], now["reserved_bytes"]["all"]["current"]
-
     try:
-        read()
-    except RuntimeError:  # an allocator that was plugged in need not count
+        # `memory_allocated` and `memory_reserved` would each flatten and sort all the statistics.
+        statistics = getattr(torch, device.type).memory_stats_as_nested_dict(device)
+    except (
+        AttributeError,
+        RuntimeError,
+    ):  # the CPU keeps no count, and an allocator that was plugged in need not
         return None
-    return read
+    return statistics["allocated_bytes"]["all"]["current"], statistics["reserved_bytes"]["all"]["current"]
 
 
 def empty_cache(device: torch.device) -> None:
     """Give back to the device what the allocator has reserved and no tensor uses."""
-    if allocator_of(device):
+    if read_allocator(device):
         getattr(torch, device.type).empty_cache()
 
 
@@ -61,8 +57,8 @@ def reference_peak(work: Callable[[], object], device: torch.device | str = "cpu
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints a line as it starts and stops
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
-    assert profile.kineto_results is not None
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events = [event for event in events if event.device_type() == torch.autograd.DeviceType.CPU]
-    events.sort(key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events), initial=0))
+    results: Any = profile.kineto_results
+    events = sorted(results.events(), key=lambda event: event.start_ns())
+    # An allocation has a positive number of bytes, a release a negative one, and any other event has none.
+    changes = [event.nbytes() for event in events if event.device_type() == torch.autograd.DeviceType.CPU]
+    return max(accumulate(changes, initial=0))

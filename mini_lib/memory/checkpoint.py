@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
-from mini_lib.memory.replay import KeptInputs, ModuleState, without_activations
+from mini_lib.memory.inputs import KeptInput, SavedTensors
+from mini_lib.memory.replay import ModuleState, without_activations
+from mini_lib.tree import map_leaves, map_tensors, tensors_in
 from mini_lib.wrapping import Handle, wrap_forward, wrappers_of
 
 
@@ -57,19 +60,26 @@ class _Checkpoint:
         latest = next((wrapper for wrapper in wrappers_of(module) if isinstance(wrapper, _Checkpoint)), self)
         if self is not latest or not (module.training and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
-        parameters = list(module.parameters())
-        held = [*parameters, *module.buffers()]
+        held = [*module.parameters(), *module.buffers()]
         # This forward initialises the weights, so it cannot be replayed.
         if any(map(nn.parameter.is_lazy, held)):
             return forward(*args, **kwargs)
-        state, inputs = ModuleState(module), KeptInputs((args, kwargs), self.offload)
+        distinct = dict.fromkeys(tensors_in((args, kwargs)))
+        kept = {tensor: KeptInput(tensor, self.offload) for tensor in distinct}
+        state, inputs = ModuleState(module), map_tensors(kept.get, (args, kwargs))
+        weights: SavedTensors | None = None
 
         def replay() -> Any:
-            args, kwargs = inputs.restore()
+            if weights:  # a forward that calls autograd itself is replayed before they are saved
+                weights.unpack()  # raises if one has changed since the forward
+            # Attention takes another path if its query *is* its key, so a tensor given twice is restored once.
+            args, kwargs = map_leaves(cache(KeptInput.restore), inputs, KeptInput)
             with state.restored():
                 return forward(*args, **kwargs)
 
-        devices = {*inputs.devices, *(tensor.device for tensor in held)}
+        devices = {tensor.device for tensor in (*kept, *held)}
         output = without_activations(lambda: forward(*args, **kwargs), replay, devices)
-        inputs.settle(watch=parameters)
+        for tensor, kept_input in kept.items():
+            kept_input.settle(tensor)
+        weights = SavedTensors(*module.parameters())
         return output

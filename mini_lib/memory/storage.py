@@ -34,7 +34,7 @@ def free_storage(tensor: Tensor) -> None:
     storage = _storage_of(tensor)
     if isinstance(tensor, _Freed):
         return
-    dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride() if tensor.numel() else True
+    dense = torch.ops.aten.is_non_overlapping_and_dense(tensor)
     if tensor._base is not None or storage.nbytes() != tensor.nbytes or not dense:
         raise ValueError(
             "tensor does not own its whole storage, so freeing it would break other tensors. "
@@ -45,7 +45,8 @@ def free_storage(tensor: Tensor) -> None:
             "tensor shares its storage with numpy, a file or another process, so torch cannot free it. "
             "Use a clone() in its place."
         )
-    _resize(tensor, 0)
+    storage.resize_(0)
+    tensor.detach()  # resizing a storage is not an op, so show the result to any meter with one that is
     tensor.__class__ = _guarded(type(tensor))
 
 
@@ -54,10 +55,11 @@ def allocate_storage(tensor: Tensor) -> None:
 
     Fill `tensor.data` if autograd has saved the tensor: a write to the tensor itself fails its version check.
     """
-    _storage_of(tensor)
+    storage = _storage_of(tensor)
     if isinstance(tensor, _Freed):
-        _resize(tensor, tensor.nbytes)
+        storage.resize_(tensor.nbytes)
         tensor.__class__ = type(tensor).__bases__[1]
+        tensor.detach()  # for the meter, as in `free_storage`
 
 
 def _storage_of(tensor: Tensor) -> torch.UntypedStorage:
@@ -65,12 +67,6 @@ def _storage_of(tensor: Tensor) -> torch.UntypedStorage:
         given = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(f"only a dense tensor has a storage, not {given}")
     return tensor.untyped_storage()
-
-
-def _resize(tensor: Tensor, size: int) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
-        tensor.untyped_storage().resize_(size)
-        tensor.detach()  # resizing a storage is not an op, so show the result to any meter with one that is
 
 
 class _Freed:
