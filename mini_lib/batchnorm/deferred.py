@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from mini_lib.tree import map_tensors
+
 
 class Moments(NamedTuple):
     """The statistics of one input to a BatchNorm layer, for each channel."""
@@ -42,9 +44,7 @@ def deferring(module: nn.Module) -> Iterator[Seen]:
             if isinstance(layer, _BatchNorm) and layer.training and layer.running_mean is not None:
                 undo.enter_context(layer.register_forward_hook(partial(record, name), with_kwargs=True))
                 undo.callback(layer._buffers.update, dict(layer._buffers))
-                layer._buffers.update(
-                    {key: buffer.clone() for key, buffer in layer.named_buffers(recurse=False)}
-                )
+                layer._buffers.update(map_tensors(torch.clone, layer._buffers))
         yield seen
 
 
@@ -57,11 +57,10 @@ def update_statistics(module: nn.Module, microbatches: Sequence[Seen]) -> None:
                 calls[name, call].append(part)
     for (name, _), parts in calls.items():
         layer: Any = module.get_submodule(name)
-        device, size = layer.running_mean.device, sum(part.size for part in parts)
-        mean: Any = sum(part.size * part.mean.to(device) for part in parts) / size
-        squares: Any = sum(
-            part.size * (part.variance.to(device) + (part.mean.to(device) - mean) ** 2) for part in parts
-        )
+        parts = map_tensors(partial(Tensor.to, device=layer.running_mean.device), parts)
+        size = sum(part.size for part in parts)
+        mean: Any = sum(part.size * part.mean for part in parts) / size
+        squares: Any = sum(part.size * (part.variance + (part.mean - mean) ** 2) for part in parts)
         layer.num_batches_tracked += 1
         momentum = 1 / float(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
         for running, value in ((layer.running_mean, mean), (layer.running_var, squares / (size - 1))):

@@ -5,7 +5,7 @@ input (gpus * samples, C, ...)      weight and bias (C)      running mean and va
 
 import copy
 import math
-from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from mini_lib.batchnorm.layers import find_batchnorm
 from mini_lib.checks import check_count
+from mini_lib.tree import map_tensors
 
 MOST_GPUS = 2**14  # each has a row of statistics in every layer
 
@@ -32,35 +33,25 @@ class SimulatedBatchNorm(_BatchNorm):
             mean, var = self.evaluation_statistics()
             return F.batch_norm(input, mean, var, self.weight, self.bias, mean is None, 0.0, self.eps)
         self._check_size(input)
-        mean, var, momentum = None, None, 0.0
+        statistics: Any = None, None
+        momentum = 0.0
         if self.track_running_stats and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
-            mean, var = self.running_mean, self.running_var
+            statistics = self.running_mean, self.running_var
             momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-        normalise = self._in_one_call if len(input) % self.gpus == 0 else self._part_by_part
-        return normalise(input, mean, var, momentum)
 
-    def _in_one_call(self, batch: Tensor, mean: Tensor | None, var: Tensor | None, momentum: float) -> Tensor:
-        # BatchNorm keeps channels apart, so give each GPU its own: (gpus * samples, C) -> (samples, gpus * C).
-        wide = batch.unflatten(0, (self.gpus, -1)).transpose(0, 1).flatten(1, 2)
-        mean, var = (None if statistic is None else statistic.view(-1) for statistic in (mean, var))
-        weight, bias = (
-            None if parameter is None else parameter.repeat(self.gpus)
-            for parameter in (self.weight, self.bias)
-        )
-        wide = F.batch_norm(wide, mean, var, weight, bias, True, momentum, self.eps)
-        return wide.unflatten(1, (self.gpus, -1)).transpose(0, 1).flatten(0, 1)
+        def normalize(batch: Tensor, first_gpu: int, gpus: int) -> Tensor:
+            """Normalize the equal parts of `batch` as `gpus` consecutive GPUs would, in one call."""
+            # BatchNorm keeps channels apart, so give each GPU its own: (gpus * samples, C) -> (samples, gpus * C).
+            wide = batch.unflatten(0, (gpus, -1)).transpose(0, 1).flatten(1, 2)
+            mean, var = map_tensors(lambda rows: rows.narrow(0, first_gpu, gpus).view(-1), statistics)
+            weight, bias = map_tensors(lambda parameter: parameter.repeat(gpus), (self.weight, self.bias))
+            wide = F.batch_norm(wide, mean, var, weight, bias, True, momentum, self.eps)
+            return wide.unflatten(1, (gpus, -1)).transpose(0, 1).flatten(0, 1)
 
-    def _part_by_part(
-        self, batch: Tensor, mean: Tensor | None, var: Tensor | None, momentum: float
-    ) -> Tensor:
-        parts = []
-        for gpu, part in enumerate(batch.tensor_split(self.gpus)):
-            own_mean, own_var = (None if statistic is None else statistic[gpu] for statistic in (mean, var))
-            parts.append(
-                F.batch_norm(part, own_mean, own_var, self.weight, self.bias, True, momentum, self.eps)
-            )
-        return torch.cat(parts)
+        if len(input) % self.gpus == 0:
+            return normalize(input, 0, self.gpus)
+        return torch.cat([normalize(part, gpu, 1) for gpu, part in enumerate(input.tensor_split(self.gpus))])
 
     def evaluation_statistics(self) -> tuple[Tensor | None, Tensor | None]:
         """The mean and variance that evaluation uses: GPU 0's, or those of all GPUs' data together."""
@@ -99,60 +90,51 @@ def simulate_batchnorm(module: nn.Module, gpus: int, *, pool: bool = False) -> n
     tensor([-1.,  1., -1.,  1.])
     """
     check_count("gpus", gpus, most=MOST_GPUS)
-
-    def simulate(name: str, layer: _BatchNorm) -> _BatchNorm:
+    simulated = {}
+    for name, layer in find_batchnorm(module).items():
         if isinstance(layer, nn.SyncBatchNorm):
-            return layer
+            continue
         if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
             raise ValueError(f"module's layer {name!r} is lazy: run one batch through the model first")
         if type(layer).forward not in (_BatchNorm.forward, SimulatedBatchNorm.forward):
             raise ValueError(f"module's layer {name!r} has a forward of its own: use torch's BatchNorm there")
-        if isinstance(layer, SimulatedBatchNorm) and layer.gpus == gpus:
-            copied = _copy_as(name, layer, SimulatedBatchNorm, layer.running_mean, layer.running_var)
-        else:
-            plain = _restore(name, layer)
-            statistics = (plain.running_mean, plain.running_var)
-            repeated = (None if statistic is None else statistic.repeat(gpus, 1) for statistic in statistics)
-            copied = _copy_as(name, plain, SimulatedBatchNorm, *repeated)
-            vars(copied).update(plain_class=type(plain))
-        vars(copied).update(gpus=gpus, pool=pool)
-        return copied
-
-    return _replace_layers(module, simulate)
+        copied = simulated[layer] = _plain_copy(name, layer)
+        copied.gpus, copied.pool, copied.plain_class = gpus, pool, type(copied)
+        copied.__class__ = SimulatedBatchNorm
+        # Each GPU starts from the plain statistics, unless it already has its own.
+        source = layer if isinstance(layer, SimulatedBatchNorm) and layer.gpus == gpus else copied
+        copied.running_mean, copied.running_var = map_tensors(
+            lambda statistic: statistic.expand(gpus, -1).clone(), (source.running_mean, source.running_var)
+        )
+    return _replace_layers(module, simulated)
 
 
 def restore_batchnorm(module: nn.Module) -> nn.Module:
     """Undo `simulate_batchnorm`. Each layer keeps the statistics that it evaluated with."""
-    return _replace_layers(module, _restore)
+    restored = {
+        layer: _plain_copy(name, layer)
+        for name, layer in find_batchnorm(module).items()
+        if isinstance(layer, SimulatedBatchNorm)
+    }
+    return _replace_layers(module, restored)
 
 
-def _restore(name: str, layer: _BatchNorm) -> _BatchNorm:
-    if not isinstance(layer, SimulatedBatchNorm):
-        return layer
-    plain = _copy_as(name, layer, layer.plain_class, *layer.evaluation_statistics())
-    del plain.gpus, plain.pool, plain.plain_class
-    return plain
-
-
-def _copy_as(name: str, layer: _BatchNorm, kind: type, mean: Tensor | None, var: Tensor | None) -> _BatchNorm:
-    """Copy `layer` as an instance of `kind`. The copy shares its parameters and hooks, but has its own buffers."""
+def _plain_copy(name: str, layer: _BatchNorm) -> Any:
+    """Copy `layer`, and undo any simulation in the copy. It shares the parameters and hooks, but not the buffers."""
     if "forward" in vars(layer):
         raise ValueError(f"module's layer {name!r} has a wrapped forward: convert first, and wrap afterwards")
-    copied = copy.copy(layer)
-    copied.__class__ = kind
-    copied._parameters = dict(layer._parameters)
-    copied._buffers = copy.deepcopy({**layer._buffers, "running_mean": None, "running_var": None})
-    if mean is not None and var is not None:
-        copied.running_mean, copied.running_var = mean.clone(), var.clone()
+    copied: Any = copy.copy(layer)
+    copied._parameters, copied._buffers = dict(layer._parameters), map_tensors(torch.clone, layer._buffers)
+    if isinstance(layer, SimulatedBatchNorm):
+        copied.running_mean, copied.running_var = map_tensors(torch.clone, layer.evaluation_statistics())
+        copied.__class__ = layer.plain_class
+        del copied.gpus, copied.pool, copied.plain_class
     return copied
 
 
-def _replace_layers(module: nn.Module, convert: Callable[[str, _BatchNorm], _BatchNorm]) -> nn.Module:
-    # Convert all before replacing any: a refusal then changes nothing, and a shared layer stays shared.
-    converted: dict[nn.Module, nn.Module] = {
-        layer: convert(name, layer) for name, layer in find_batchnorm(module).items()
-    }
+def _replace_layers(module: nn.Module, replacements: dict[Any, nn.Module]) -> nn.Module:
+    """Put each new layer wherever its old one is. They are all made first, so that a refusal changes nothing."""
     for name, layer in list(module.named_modules(remove_duplicate=False)):
-        if name and layer in converted:
-            module.set_submodule(name, converted[layer])
-    return converted.get(module, module)
+        if name and layer in replacements:
+            module.set_submodule(name, replacements[layer])
+    return replacements.get(module, module)

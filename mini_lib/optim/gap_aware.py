@@ -11,7 +11,7 @@ Each update adds to r, and each stale gradient is divided by its G. A `torch._fo
 every tensor of a list. A complex number counts by its modulus.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,11 +47,13 @@ class StepHistory:
         torch._foreach_sub_(self.mean_squares, self.mean_squares, alpha=1 - BETA)
         torch._foreach_addcmul_(self.mean_squares, moves, moves, (1 - BETA) / max(lr, TINY_LR) ** 2)
 
-    def inverse_penalties(self, positions: list[int], gaps: list[Tensor]) -> list[Tensor]:
+    def inverse_penalties(
+        self, positions: list[int], gaps: tuple[Tensor, ...] | list[Tensor]
+    ) -> tuple[Tensor, ...]:
         """1 / G = C / (C + gap), for the parameters at these positions in the group."""
         # C = (sqrt(r) + epsilon bias) lr_max / bias. The last factor is cheaper to take off the gap.
         bias = (1 - BETA**self.updates) ** 0.5
-        typical = list(torch._foreach_sqrt([self.mean_squares[position] for position in positions]))
+        typical = torch._foreach_sqrt([self.mean_squares[position] for position in positions])
         torch._foreach_add_(typical, EPSILON * bias)
         typical_plus_gap = torch._foreach_add(typical, gaps, alpha=bias / max(self.lr_max, TINY_LR))
         torch._foreach_div_(typical, typical_plus_gap)
@@ -95,35 +97,29 @@ class GapAware(Remedy):
 
     def _penalize(self, staleness: Staleness) -> None:
         """Divide the gradients that have just arrived by G, and record the penalties that `step` must apply."""
-        for group, parameters, inverses in self._inverse_penalties(staleness):
+        for index, history in self.histories.items():
+            group = self.param_groups[index]
+            positions = [
+                position for position, weight in enumerate(group["params"]) if weight.grad is not None
+            ]
+            if not positions:
+                continue
+            parameters = [group["params"][position] for position in positions]
+            inverses = history.inverse_penalties(positions, self._gaps(parameters, group, staleness))
             if self.penalize == "gradient":
                 torch._foreach_mul_([parameter.grad for parameter in parameters], inverses)
             if self.penalize == "update" or group.get("weight_decay"):
                 for parameter, inverse in zip(parameters, inverses, strict=True):
                     self._add_penalty(parameter, (1 - inverse).mul_(staleness.loss_weight))
 
-    def _inverse_penalties(self, staleness: Staleness) -> Iterator[tuple[Group, list[Any], list[Tensor]]]:
-        """Yield each group that has a history, those of its parameters that have a gradient, and their 1 / G."""
-        for index, history in self.histories.items():
-            group = self.param_groups[index]
-            positions = [
-                position for position, weight in enumerate(group["params"]) if weight.grad is not None
-            ]
-            if positions:
-                parameters = [group["params"][position] for position in positions]
-                gaps = self._gaps(parameters, group, staleness)
-                yield group, parameters, history.inverse_penalties(positions, gaps)
-
-    def _gaps(self, parameters: list[Tensor], group: Group, staleness: Staleness) -> list[Tensor]:
+    def _gaps(self, parameters: list[Tensor], group: Group, staleness: Staleness) -> tuple[Tensor, ...]:
         """The gap of each parameter: |weights now - weights at forward|, measured or estimated."""
         if self.needs_forward_weights:
-            gaps = list(torch._foreach_sub(parameters, [staleness.forward_weights[p] for p in parameters]))
+            moves: Any = torch._foreach_sub(parameters, [staleness.forward_weights[p] for p in parameters])
         else:
             distance = float(group["lr"]) * staleness.delay
-            gaps = [distance * self._estimated_step(parameter, group, staleness) for parameter in parameters]
-        gaps = _as_real(gaps)
-        torch._foreach_abs_(gaps)
-        return gaps
+            moves = [distance * self._estimated_step(parameter, group, staleness) for parameter in parameters]
+        return torch._foreach_abs(moves)
 
     def _estimated_step(self, parameter: Any, group: Group, staleness: Staleness) -> Tensor:
         """Estimate the step u: from this gradient under SGD, and from the moments under Adam."""
@@ -204,16 +200,16 @@ class GapAware(Remedy):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state of this class, or of the inner optimizer alone, which starts the history afresh."""
-        own = state_dict.get("gap_aware", {"version": STATE_VERSION, "histories": {}})
+        state_dict = dict(state_dict)
+        own = state_dict.pop("gap_aware", {"version": STATE_VERSION, "histories": {}})
         if own["version"] > STATE_VERSION:
             raise ValueError("This Gap-Aware state is from a newer mini_lib. Upgrade mini_lib to load it.")
-        super().load_state_dict({key: value for key, value in state_dict.items() if key != "gap_aware"})
+        super().load_state_dict(state_dict)
         self.histories = {}
         for index, saved in own["histories"].items():
             history = self._history(index)
             history.updates, history.lr_max = saved["updates"], saved["lr_max"]
-            for mean_square, value in zip(history.mean_squares, _as_real(saved["mean_squares"]), strict=True):
-                mean_square.copy_(value)
+            torch._foreach_copy_(history.mean_squares, _as_real(saved["mean_squares"]))
 
 
 def _as_real(tensors: list[Tensor]) -> list[Tensor]:

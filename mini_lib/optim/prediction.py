@@ -29,7 +29,6 @@ class WeightPredictor:
     """
 
     def __init__(self, optimizer: Optimizer, scheduler: LRScheduler | None = None) -> None:
-        name = type(getattr(optimizer, "inner", optimizer)).__name__
         check_learning_rates(optimizer, "Weight prediction")
         if isinstance(optimizer, ErrorFeedback):
             raise ValueError(
@@ -37,6 +36,7 @@ class WeightPredictor:
                 "Leave out one of the two."
             )
         if not all(group.keys() & MOMENTUM_KEYS for group in optimizer.param_groups):
+            name = type(getattr(optimizer, "inner", optimizer)).__name__
             warnings.warn(
                 f"Weight prediction finds no momentum in {name}, so it predicts no move. If there is one, "
                 'put it in each parameter group as "momentum". Otherwise leave out predict=True.',
@@ -46,7 +46,6 @@ class WeightPredictor:
         self.scheduler = scheduler
         self.steps: dict[Tensor, Tensor] = {}  # u, by parameter
         self._lrs: deque[list[float]] = deque()  # for each coming update, each group's learning rate
-        self._scheduler_copy: LRScheduler | None = None
 
     @torch.no_grad()
     def step(self) -> None:
@@ -85,7 +84,7 @@ class WeightPredictor:
         now = _lrs_of(self.optimizer)
         if self.scheduler is None or isinstance(self.scheduler, ReduceLROnPlateau):  # it cannot be foreseen
             return [now] * count
-        if self._scheduler_copy is None or not self._lrs or self._lrs[0] != now:
+        if not self._lrs or self._lrs[0] != now:
             groups = [{**group, "lr": float(group["lr"])} for group in self.optimizer.param_groups]
             dummy_optimizer = SimpleNamespace(param_groups=groups, step=self.optimizer.step, _opt_called=True)
             self._scheduler_copy = copy.deepcopy(self.scheduler, {id(self.optimizer): dummy_optimizer})

@@ -15,12 +15,14 @@ def group_size(group: Group) -> int:
 
 def agree(group: Group, tensor: Tensor) -> Tensor:
     """The first rank's values, since each rank may have built its model from another seed."""
-    dist.broadcast(first := dense_copy(tensor), group=group, group_src=0)
+    first = dense_copy(tensor)
+    dist.broadcast(first, group=group, group_src=0)
     return first
 
 
 def add_up(group: Group, term: Tensor) -> Tensor:
-    dist.all_reduce(total := dense_copy(term), group=group)
+    total = dense_copy(term)
+    dist.all_reduce(total, group=group)
     return total
 
 

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from mini_lib.sharding.collectives import add_up, join_parts
 from mini_lib.sharding.shard import partition_of
+from mini_lib.tree import map_tensors
 
 
 def count_parameters(module: nn.Module) -> int:
@@ -38,16 +39,13 @@ def gradient_norm(module: nn.Module) -> Tensor:
 
 def full_state_dict(module: nn.Module) -> dict[str, Tensor]:
     """A `state_dict` that the model as it was before the cut can load. Every rank must call it."""
-    state = module.state_dict()
-    for key, value in state.items():
-        state[key] = _full(value)
-    for key, parameter in module.named_parameters(remove_duplicate=False):
-        partition = partition_of(parameter)
-        if partition:
-            state[key] = join_parts(partition.group, parameter, partition.dim)
-    return state
+    return map_tensors(_full, module.state_dict(keep_vars=True))  # a detached weight would lose its partition
 
 
 def _full(tensor: Tensor) -> Tensor:
-    """Gather a DTensor into a new plain tensor, and return anything else as it is."""
+    """Join the ranks' parts of `tensor` into a new plain tensor. One that is not split is only detached."""
+    partition = partition_of(tensor)
+    if partition:
+        return join_parts(partition.group, tensor, partition.dim)
+    tensor = tensor.detach()
     return tensor.full_tensor().clone() if isinstance(tensor, DTensor) else tensor
