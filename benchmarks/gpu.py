@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.gpu_record import GpuRecord
 from benchmarks.harness import Row
 from mini_lib.course.device import device_name, pick_device
 from mini_lib.course.measurements import MEASUREMENTS, Measurement, TransformerSize, pipeline_overhead
-from mini_lib.course.recorded_gpu import GpuRecord
 
 GIB = 2**30
 AT_MOST = {'4 stages under "1f1b", over the plain step': 1.1}

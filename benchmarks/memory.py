@@ -1,5 +1,6 @@
 """The meter against torch's allocators, the price of recomputation, and what each schedule holds."""
 
+import copy
 from collections.abc import Iterator
 from functools import partial
 
@@ -7,8 +8,8 @@ import torch
 from torch import nn
 
 from benchmarks.harness import Row, interleave
-from mini_lib.course.measurements import PLANS, meter_against_allocator, train_step
-from mini_lib.course.recomputation import BLOCKS, measure_memory, workload
+from mini_lib.course.measurements import BLOCKS, PLANS, deep_transformer, meter_against_allocator, train_step
+from mini_lib.course.recomputation import measure_memory
 from mini_lib.course.timing import ratios
 from mini_lib.pipeline import Pipeline
 
@@ -29,7 +30,8 @@ def meter_error(device: torch.device) -> Iterator[Row]:
 
 def recomputation(device: torch.device) -> list[Row]:
     # Each recomputation has a fixed cost in Python as well, which a smaller batch would not outweigh.
-    works = {name: plan.apply(workload(batch_size=64, device=device)) for name, plan in PLANS.items()}
+    plain = deep_transformer(device, batch_size=64).build(device)
+    works = {name: plan.apply(copy.deepcopy(plain)) for name, plan in PLANS.items()}
     gradients, peaks, steps = {}, {}, {}
     for name, work in works.items():
         work.backward()
@@ -48,7 +50,7 @@ def recomputation(device: torch.device) -> list[Row]:
 
 def first_stage_peak(schedule: str, microbatches: int, device: torch.device) -> int:
     """The peak of activations on the first stage of an 8-block transformer, with micro-batches of two samples."""
-    work = workload(batch_size=2 * microbatches, blocks=sum(STAGES) - 2, device=device)
+    work = deep_transformer(device, batch_size=2 * microbatches, blocks=sum(STAGES) - 2).build(device)
     model, sgd = nn.Sequential(*work.model.children()), partial(torch.optim.SGD, lr=0.01)
     with Pipeline(model, STAGES, work.loss_fn, sgd, schedule=schedule, microbatches=microbatches) as pipe:
         return pipe.fit([work.batch], progress=False, memory=True).memory[0].peak_of("activations")

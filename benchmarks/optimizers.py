@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import Row
+from benchmarks.resumable import add_run
 from mini_lib.course.contender import Contender
 from mini_lib.course.contest import Contest
-from mini_lib.course.ledger import Key, add_run
 from mini_lib.course.settings import METHODS
 from mini_lib.course.tasks import fashion_task
 
@@ -27,7 +27,7 @@ def run(device: torch.device) -> Iterator[Row]:
         deque(contest.train(), maxlen=0)
         for result in contest.results():
             for trained in result.runs:
-                add_run(LEDGER, Key("test", trained.settings), trained)
+                add_run(LEDGER, "test", trained)
             settings = result.runs[0].settings
             name = f"{result.name}, learning rate {settings.rate:g}, momentum {settings.momentum:g}"
             yield Row(name, result.scores, "%")

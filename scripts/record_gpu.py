@@ -4,7 +4,8 @@ import argparse
 import re
 from pathlib import Path
 
-from mini_lib.course.recorded_gpu import RECORDED, GpuRecord, table
+from benchmarks.gpu_record import GpuRecord
+from mini_lib.course.recorded_gpu import RECORDED, table
 
 BENCHMARKS = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
 # The manual's part lies between two comments.

@@ -106,7 +106,7 @@ def repeatable():
 def no_remembered_comparisons():
     """A comparison's runs and its list outlive the widget, and must not outlive a test."""
     yield
-    for module, store in [("course", "RUNS"), ("course", "ERRORS"), ("viz", "LAST_STATES")]:
+    for module, store in [("course", "RUNS"), ("viz", "LAST_STATES")]:
         getattr(sys.modules.get(f"mini_lib.{module}.contest"), store, {}).clear()
 
 

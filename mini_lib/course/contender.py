@@ -73,7 +73,7 @@ class Contender:
         return name + ", ".join([self.kind, *(f"{NUMBERS[field]} {self.shown(field)}" for field in fields)])
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class ContenderResult:
     """How one configuration has done so far."""
 
@@ -85,6 +85,9 @@ class ContenderResult:
     trial_errors: dict[Trial, str] = dataclasses.field(default_factory=dict)
     problem: str = ""  # why it cannot run
     metric: Metric = ACCURACY
+    all_runs: tuple[
+        Progress, ...
+    ] = ()  # those that it rests on so far, with the trials and those that raised
 
     @property
     def finished(self) -> bool:

@@ -51,8 +51,7 @@ def predict(model: Transformer, rows: int, strategy: Strategy, cluster: Cluster)
     # An average GPU's work. The rest of the pipeline's time is idle.
     time = {part: microbatches * model.blocks / stages * seconds for part, seconds in block.items()}
     time["arithmetic"] += microbatches * head / stages
-    message = gpu.tokens * model.width * cluster.number_bytes / strategy.tensor  # each GPU sends a slice
-    work, transfer = gpu.blocks * one_block, message / cluster.boundary_speed(strategy)
+    work, transfer = gpu.blocks * one_block, gpu.message / cluster.boundary_speed(strategy)
     pipeline = pipeline_seconds(stages, microbatches, chunks, work, transfer)
     pipeline += microbatches * gpu.extra(head, one_block)
     time["bubble"] = max(pipeline - sum(time.values()), 0)
@@ -62,7 +61,10 @@ def predict(model: Transformer, rows: int, strategy: Strategy, cluster: Cluster)
     time = {part: seconds / cluster.efficiency for part, seconds in time.items()}
 
     sent = {axis: microbatches * gpu.blocks * size for axis, size in collectives.items()}
-    sent |= {"stages": microbatches * min(stages * chunks - 1, 2 * chunks) * message, "replicas": averaging}
+    sent |= {
+        "stages": microbatches * min(stages * chunks - 1, 2 * chunks) * gpu.message,
+        "replicas": averaging,
+    }
     memory = gpu.state_bytes() | {"activations": gpu.activation_bytes()}
     fits = sum(memory.values()) <= cluster.memory
     at_peak = rows * model.context * model.flops / (strategy.gpus * cluster.flops)
@@ -93,11 +95,27 @@ class BusiestGpu:
     def __init__(self, model: Transformer, batch_size: int, strategy: Strategy, cluster: Cluster) -> None:
         self.model, self.strategy, self.cluster = model, strategy, cluster
         self.microbatches = strategy.microbatches(batch_size)
-        self.tokens = strategy.microbatch_size * model.context // strategy.context  # in a micro-batch
         self.blocks = math.ceil(model.blocks / (strategy.stages * strategy.chunks)) * strategy.chunks
+
+        # For one micro-batch and one block. Each GPU of a tensor group has a slice of the work on each token.
+        self.tokens = strategy.microbatch_size * model.context // strategy.context / strategy.tensor
+        size, whole = cluster.number_bytes, 1 if strategy.sequence_parallel else strategy.tensor
+        outside, inside, scores = model.saved_bytes(size)
+        self.saved = self.tokens * (whole * outside + inside + scores)  # bytes, for the backward
+        self.scores = self.tokens * scores  # the part of those that is attention's scores
+        self.message = self.tokens * model.width * size  # this GPU's slice of the block's input
+        self.block_input = whole * self.message  # what it holds of that input
+
         ends = self.extra(model.embedding, model.block_parameters)
         held = model.parameters if strategy.stages == 1 else self.blocks * model.block_parameters + ends
         self.parameters = held / strategy.tensor
+        # Mixed precision keeps a float32 copy of the weights beside Adam's two moments.
+        optimizer_bytes = (3 if size < FLOAT else 2) * FLOAT
+        self.bytes_per_parameter = {
+            "parameters": size,
+            "gradients": FLOAT,
+            "optimizer state": optimizer_bytes,
+        }
         self.copies = strategy.size("context", "replicas")  # GPUs with the same weights, which ZeRO shards
         # ZeRO gathers and scatters a unit at a time: a block for one micro-batch, or a chunk for a round of them.
         interleaved = strategy.chunks > 1
@@ -110,38 +128,35 @@ class BusiestGpu:
 
     def seconds_for(self, flops: float) -> float:
         """The seconds of arithmetic for one micro-batch, at `flops` for each token."""
-        return self.tokens * flops / self.strategy.tensor / self.cluster.flops
+        return self.tokens * flops / self.cluster.flops
 
-    def saved_bytes(self) -> tuple[float, float]:
-        """The bytes that one block saves for one micro-batch's backward: in all, and for the attention scores."""
-        outside, inside, scores = self.model.saved_bytes(self.cluster.number_bytes)
-        copies = 1 if self.strategy.sequence_parallel else self.strategy.tensor
-        tokens = self.tokens / self.strategy.tensor
-        return tokens * (copies * outside + inside + scores), tokens * scores
+    def seconds_to_move(self, size: float) -> float:
+        """The seconds that it takes to write `size` bytes to memory once, and to read them once."""
+        return 2 * size / self.cluster.memory_speed
 
     def block_seconds(self) -> dict[str, float]:
         """The seconds of one micro-batch's forward and backward in one block, by what they are spent on."""
-        model, (saved, scores) = self.model, self.saved_bytes()
+        model, recompute = self.model, self.strategy.recompute
+        arithmetic, attention = self.seconds_for(model.block_flops), self.seconds_for(model.attention_flops)
         # Norms, softmax and the like wait for memory. A forward writes each activation once, and reads it once.
-        arithmetic, traffic = self.seconds_for(model.block_flops), 2 * saved / self.cluster.memory_speed
-        attention = self.seconds_for(model.attention_flops)
+        traffic = self.seconds_to_move(self.saved)
         recomputed = attention / 2 if model.flash else 0  # its backward always computes the scores again
-        if self.strategy.recompute == "full":
+        if recompute == "full":
             recomputed += arithmetic + traffic
-        elif self.strategy.recompute == "selective" and not model.flash:
-            recomputed += attention + 2 * scores / self.cluster.memory_speed
+        elif recompute == "selective" and not model.flash:
+            recomputed += attention + self.seconds_to_move(self.scores)
         return {"arithmetic": 3 * arithmetic, "memory traffic": 3 * traffic, "recomputation": recomputed}
 
     def collective_bytes(self) -> dict[str, float]:
         """The bytes that one micro-batch sends in one block, by axis. The block waits for them."""
-        strategy, size = self.strategy, self.cluster.number_bytes
-        passes = 3 if strategy.recompute == "full" else 2
-        all_reduce = 2 * ring_bytes(self.tokens * self.model.width * size, strategy.tensor)
-        keys_and_values = self.tokens * strategy.context * 2 * self.model.kv_width * size / strategy.tensor
+        tensor, context = self.strategy.tensor, self.strategy.context
+        passes = 3 if self.strategy.recompute == "full" else 2
+        all_reduce = 2 * ring_bytes(tensor * self.message, tensor)
+        keys_and_values = context * self.tokens * 2 * self.model.kv_width * self.cluster.number_bytes
         return {
             "tensor": passes * 2 * all_reduce,  # for attention, and for the MLP
             # Each pass gathers them, and the backward also scatters their gradients.
-            "context": (passes + 1) * ring_bytes(keys_and_values, strategy.context),
+            "context": (passes + 1) * ring_bytes(keys_and_values, context),
         }
 
     def averaging(self, work: float) -> tuple[float, float]:
@@ -163,16 +178,10 @@ class BusiestGpu:
             sent, waited = sent + times * once, waited + seconds
         return sent, waited
 
-    def bytes_per_parameter(self) -> dict[str, int]:
-        size = self.cluster.number_bytes
-        # Mixed precision keeps a float32 copy of the weights beside Adam's two moments.
-        master = FLOAT if size < FLOAT else 0
-        return {"parameters": size, "gradients": FLOAT, "optimizer state": master + 2 * FLOAT}
-
     def step_seconds(self) -> float:
         """The seconds of the optimizer's step, which reads and writes its weights, gradients and state."""
         stepped = self.parameters / (self.copies if self.strategy.zero else 1)
-        return 2 * stepped * sum(self.bytes_per_parameter().values()) / self.cluster.memory_speed
+        return self.seconds_to_move(stepped * sum(self.bytes_per_parameter.values()))
 
     def state_bytes(self) -> dict[str, float]:
         """The bytes of weights, gradients and optimizer state that the GPU holds."""
@@ -183,17 +192,13 @@ class BusiestGpu:
             "gradients": in_use if zero >= 2 else 1,
             "optimizer state": shard if zero >= 1 else 1,
         }
-        return {
-            kind: size * self.parameters * kept[kind] for kind, size in self.bytes_per_parameter().items()
-        }
+        return {kind: size * self.parameters * kept[kind] for kind, size in self.bytes_per_parameter.items()}
 
     def activation_bytes(self) -> float:
         """The bytes of activations on the first stage, which has the most micro-batches in flight."""
-        strategy, (saved, scores) = self.strategy, self.saved_bytes()
-        block_input: float = self.tokens * self.model.width * self.cluster.number_bytes
-        block_input /= strategy.tensor if strategy.sequence_parallel else 1
-        kept = {"none": saved, "selective": saved - scores, "full": block_input}[strategy.recompute]
+        strategy, saved = self.strategy, self.saved
+        kept = {"none": saved, "selective": saved - self.scores, "full": self.block_input}[strategy.recompute]
         longer_warmup = (strategy.stages - 1) / strategy.chunks if strategy.chunks > 1 else 0
         in_flight = min(self.microbatches, strategy.stages + longer_warmup)
-        logits = FLOAT * self.tokens * self.model.vocabulary / strategy.tensor if strategy.stages == 1 else 0
+        logits = FLOAT * self.tokens * self.model.vocabulary if strategy.stages == 1 else 0
         return in_flight * self.blocks * kept + (saved - kept) + logits  # one block at a time is made whole

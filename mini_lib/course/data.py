@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, overload
@@ -13,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mini_lib.checks import check_count
 from mini_lib.course.arguments import require_integers
 from mini_lib.course.files import shipped_folder
 
 FORMAT_VERSION = 1
-IMAGE_SIDE = 28
+IMAGE_SIDE, TRAINING_SAMPLES = 28, 10_000
 IGNORED_TARGET = -100
 CLASSES = ("T-shirt", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Boot")
 
@@ -73,71 +73,53 @@ def fashion_mnist(
     >>> train.inputs.shape, tuning.inputs.shape
     (torch.Size([9000, 1, 28, 28]), torch.Size([1000, 1, 28, 28]))
     """
-    require_integers(1, size=size)
-    if size > IMAGE_SIDE:
-        raise ValueError(f"size must be at most {IMAGE_SIDE}, the side of the stored images, not {size!r}.")
-    require_integers(0, holdout=holdout)
-    train, test = _standardised(shipped_folder("data") / "fashion_mnist.npz", size, holdout)
+    check_count("size", size, most=IMAGE_SIDE)
+    check_count("holdout", holdout, least=0, most=TRAINING_SAMPLES - 1)
+    images, labels = _read_pooled(shipped_folder("data") / "fashion_mnist.npz", size)
+    images = images.flatten(1) if flat else images
+    train = slice(TRAINING_SAMPLES - holdout)
+    test = slice(train.stop, TRAINING_SAMPLES if holdout else None)
+    images = (images - images[train].mean()) / images[train].std()
 
-    def copy_of(examples: Examples) -> Examples:
-        inputs = examples.inputs.to(device, dtype, copy=True)
-        targets = examples.targets.to(device, torch.int64, copy=True)
-        return Examples(inputs.flatten(1) if flat else inputs, targets)
+    def copy_of(part: slice) -> Examples:
+        return Examples(
+            images[part].to(device, dtype, copy=True), labels[part].to(device, torch.int64, copy=True)
+        )
 
     return copy_of(train), copy_of(test)
 
 
 @functools.lru_cache(maxsize=4)  # a widget asks for the same data at every run
-def _standardised(archive: Path, size: int, holdout: int) -> list[Examples]:
-    """The training set and the test or held-out set, pooled and standardised."""
-    train, test = _read_archive(archive)
-    if holdout >= len(train.targets):
-        raise ValueError(
-            f"holdout must be less than the {len(train.targets)} training samples, not {holdout}."
-        )
-    if holdout:
-        test = Examples(*(tensor[-holdout:] for tensor in train))
-        train = Examples(*(tensor[:-holdout] for tensor in train))
-    pooled = [(F.adaptive_avg_pool2d(images.float(), size), labels) for images, labels in (train, test)]
-    train_images, _ = pooled[0]
-    return [
-        Examples((images - train_images.mean()) / train_images.std(), labels) for images, labels in pooled
-    ]
-
-
-@functools.cache
-def _read_archive(archive: Path) -> list[Examples]:
-    content = archive.read_bytes()
-    checksum = archive.with_suffix(".sha256").read_text(encoding="ascii").partition(" ")[0]
-    if hashlib.sha256(content).hexdigest() != checksum:
+def _read_pooled(archive: Path, size: int) -> Examples:
+    """The archive's training samples followed by its test samples, with the images pooled to `size` x `size`."""
+    checksum = archive.with_suffix(".sha256").read_text(encoding="ascii")
+    if not checksum.startswith(hashlib.sha256(archive.read_bytes()).hexdigest()):
         raise ValueError(f"{archive} does not match its checksum. Restore it, or install mini_lib again.")
-    with np.load(io.BytesIO(content)) as stored:
-        arrays = {name: torch.from_numpy(array) for name, array in stored.items()}
-    version = int(arrays["format_version"])
-    if version != FORMAT_VERSION:
-        raise ValueError(f"{archive} has format {version}, not {FORMAT_VERSION}. Install mini_lib again.")
-    return [
-        Examples(arrays[f"{part}_images"].unsqueeze(1), arrays[f"{part}_labels"])
-        for part in ("train", "test")
-    ]
+    with np.load(archive) as stored:
+        version = stored["format_version"]
+        if version != FORMAT_VERSION:
+            raise ValueError(f"{archive} has format {version}, not {FORMAT_VERSION}. Install mini_lib again.")
+        images, labels = (
+            torch.from_numpy(np.concatenate([stored[f"train_{name}"], stored[f"test_{name}"]]))
+            for name in ("images", "labels")
+        )
+    return Examples(F.adaptive_avg_pool2d(images.unsqueeze(1).float(), size), labels)
 
 
-def batches(
-    inputs: Tensor, targets: Tensor, batch_size: int, steps: int, seed: int = 0, *, start: int = 0
-) -> Batches:
-    """The batches numbered `start` to `steps - 1` of a run that shuffles the samples anew for each epoch.
+def batches(inputs: Tensor, targets: Tensor, batch_size: int, steps: int, seed: int = 0) -> Batches:
+    """A batch for each step of a run that shuffles the samples anew for each epoch.
 
     A batch depends on the seed and on its number alone, never on torch's global generator. Every batch is
     full: the few samples left over at the end of an epoch are skipped in that epoch.
 
     >>> samples = torch.arange(10)
     >>> whole = batches(samples, samples, 4, steps=5)
-    >>> resumed = batches(samples, samples, 4, steps=5, start=3)
+    >>> resumed = whole[3:]
     >>> len(resumed), torch.equal(resumed[0].inputs, whole[3].inputs)
     (2, True)
     """
     require_integers(1, batch_size=batch_size)
-    require_integers(0, steps=steps, seed=seed, start=start)
+    require_integers(0, steps=steps, seed=seed)
     samples = len(inputs)
     if len(targets) != samples:
         raise ValueError(f"inputs has {samples} samples and targets has {len(targets)}. Give one for each.")
@@ -153,7 +135,7 @@ def batches(
         chosen = shuffled(epoch)[position * batch_size : (position + 1) * batch_size]
         return Examples(inputs.index_select(0, chosen), targets.index_select(0, chosen.to(targets.device)))
 
-    return Batches(batch_at, range(start, steps))
+    return Batches(batch_at, range(steps))
 
 
 def accuracy(output: Tensor, target: Tensor) -> float:

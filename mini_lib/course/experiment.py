@@ -2,22 +2,18 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from mini_lib.course.device import pick_device
-from mini_lib.course.settings import Settings, asked_for, lr_factor
+from mini_lib.course.settings import OPTIMIZERS, Settings, asked_for, lr_factor
 from mini_lib.course.tasks import Task, fashion_task
-from mini_lib.optim import ErrorFeedback, GapAware, StalenessAware, SutskeverSGD
-from mini_lib.optim.muon import Muon
 from mini_lib.pipeline import Pipeline, Trace
 from mini_lib.schedule import Kind
 
@@ -33,6 +29,7 @@ class Progress:
     # On stage 0, the stalest: the root mean square of (now - at forward), averaged over the micro-batches.
     gaps: tuple[float, ...] = ()
     scored_losses: tuple[float, ...] = ()  # on the same samples as `accuracies`
+    error: str = ""  # in a comparison, what the run raised
 
     @property
     def diverged(self) -> bool:
@@ -40,7 +37,7 @@ class Progress:
 
     @property
     def finished(self) -> bool:
-        return len(self.losses) >= self.settings.steps or self.diverged
+        return len(self.losses) >= self.settings.steps or self.diverged or bool(self.error)
 
     @property
     def accuracy(self) -> float:
@@ -69,47 +66,31 @@ class Progress:
 
 def make_optimizer(settings: Settings, params: Iterable[Tensor], stage: int = 0, **options: Any) -> Optimizer:
     """Make the optimizer that `settings` names, wrapped in its method. `options` go to the inner optimizer."""
-    optimizer = _inner_optimizer(settings, params, stage, options)
-    if callable(settings.method):
-        return settings.method(optimizer)
-    if settings.does.penalize:
-        return GapAware(optimizer, settings.does.penalize)
-    if settings.does.error_feedback:
-        return ErrorFeedback(optimizer)
-    return StalenessAware(optimizer) if settings.does.divide_lr else optimizer
-
-
-def _inner_optimizer(
-    settings: Settings, params: Iterable[Tensor], stage: int, options: dict[str, Any]
-) -> Optimizer:
-    if callable(settings.optimizer):
-        distance = 0 if settings.does.flush else settings.stages - 1 - stage
-        offered = {
-            "stage": stage,
-            "delay": math.ceil(distance / settings.microbatches),
-            "momentum": settings.momentum,
-        }
-        asked = {name: offered[name] for name in asked_for(settings.optimizer)}
-        return settings.optimizer(params, options.pop("lr", settings.rate), **asked, **options)
-    by_momentum = {"sgd": torch.optim.SGD, "sutskever": SutskeverSGD, "muon": Muon}
-    by_betas = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "nadam": torch.optim.NAdam}
-    own: dict[str, Any]
-    if settings.optimizer in by_momentum:
-        kind, own = by_momentum[settings.optimizer], {"momentum": settings.momentum}
+    make: Any = settings.optimizer
+    arguments: dict[str, Any] = {"momentum": settings.momentum}
+    if callable(make):
+        stages_ahead = 0 if settings.does.flush else settings.stages - 1 - stage
+        arguments.update(stage=stage, delay=math.ceil(stages_ahead / settings.microbatches))
+        arguments = {name: arguments[name] for name in asked_for(make)}
     else:
-        kind, own = by_betas[settings.optimizer], {"betas": (float(settings.momentum), 0.999)}
-    return kind(params, **{"lr": settings.rate, **own, **options})
+        if "adam" in make:
+            arguments = {"betas": (float(settings.momentum), 0.999)}
+        make = OPTIMIZERS[make]
+    optimizer = make(params, options.pop("lr", settings.rate), **arguments | options)
+    return settings.does.wrap(optimizer) if settings.does.wrap else optimizer
 
 
 def make_scheduler(settings: Settings, optimizer: Optimizer) -> LambdaLR:
     return LambdaLR(optimizer, lambda step: lr_factor(step, settings.steps))
 
 
-def stage_of_weights(model: nn.Sequential, sizes: Sequence[int]) -> dict[Tensor, int]:
-    """The stage of each weight, given each stage's number of layers. A tied weight belongs to the first that has it."""
-    stages = [stage for stage, size in enumerate(sizes) for _ in range(size)]
-    last_to_first = reversed(list(zip(stages, model, strict=True)))
-    return {weight: stage for stage, layer in last_to_first for weight in layer.parameters()}
+def stage_of_weights(settings: Settings, model: nn.Sequential) -> dict[Tensor, int]:
+    """The stage of each weight. A tied weight belongs to the first stage that has it."""
+    owners: dict[Tensor, int] = {}
+    for stage, layers in enumerate(settings.split(model)):
+        for weight in layers.parameters():
+            owners.setdefault(weight, stage)
+    return owners
 
 
 def make_pipeline(
@@ -125,7 +106,7 @@ def make_pipeline(
     owners: dict[Tensor, int] = {}
     if isinstance(model, nn.Sequential):
         stages = settings.layers_per_stage(len(model))
-        owners = stage_of_weights(model, stages)
+        owners = stage_of_weights(settings, model)
 
     def optimizer(params: list[Tensor]) -> Optimizer:
         return make_optimizer(settings, params, owners.get(params[0], 0), **(optimizer_options or {}))
@@ -154,11 +135,8 @@ class PipelineRun:
     def train_until(self, step: int) -> Iterator[None]:
         """Train until `step` updates are done, or all of them, and score the model. Yields at each pause."""
         (run,), trace = self.progress, None
-        while not run.diverged and self.pipe.updates < step:
-            longer_trace = next(self.traces, None)
-            if longer_trace is None:
-                break
-            trace = longer_trace
+        while not run.diverged and self.pipe.updates < min(step, run.settings.steps):
+            trace = next(self.traces)
             yield
         if trace:
             accuracy, loss = self.task.score(self.pipe.infer((x, None) for x in self.task.scored_inputs()))
@@ -188,8 +166,5 @@ def train(settings: Settings, task: Task | None = None, every: int = 25, **optio
 
 def _last_gap(trace: Trace) -> float:
     """The mean gap on stage 0, over the micro-batches of the latest update."""
-    backwards = (
-        event for event in reversed(trace.events) if event.kind == Kind.BACKWARD and event.stage == 0
-    )
-    last_batch = itertools.takewhile(lambda event: event.batch == len(trace.losses) - 1, backwards)
-    return statistics.fmean([event.gap or 0.0 for event in last_batch] or [0.0])
+    backwards = trace.select(Kind.BACKWARD, 0)
+    return statistics.fmean(event.gap or 0.0 for event in backwards if event.batch == len(trace.losses) - 1)

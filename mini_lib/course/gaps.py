@@ -38,7 +38,7 @@ def follow_stage(
 ) -> Iterator[Observation]:
     """Train on whole batches under "async", and yield what `stage` sees at each update, until the run diverges."""
     model = task.model(settings.seed)
-    owners = stage_of_weights(model, settings.layers_per_stage(len(model)))
+    owners = stage_of_weights(settings, model)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     followed = [name for name, weight in weights.items() if owners[weight] == stage]
     if not followed:

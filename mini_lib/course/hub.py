@@ -46,7 +46,7 @@ def folder_named(name: str) -> Path | None:
     path = Path(name.strip('"')).expanduser()  # Windows copies a path with quotes round it
     if (path / "config.json").is_file():
         return path
-    if HUB_NAME.fullmatch(name):
+    if HUB_NAME.fullmatch(name) and not path.exists():  # transformers would take that path for the model
         return None
     raise ValueError(_no_folder(path))
 
@@ -62,15 +62,14 @@ def load(name: str, meta: bool = False) -> Pretrained:
     with _quietly(transformers.logging):
         if folder:
             return _load(str(folder), meta, offline=True)
-        path = Path(name)
-        if not path.exists():  # transformers would take that for the model
-            with contextlib.suppress(Unavailable):
-                return _load(name, meta, offline=True)
-            error_name = ask_hub(name)
-            if error_name is None:
-                return _load(name, meta, offline=False)
-        if path.exists() or _similar_folder(path) or (len(path.parts) > 1 and path.parent.is_dir()):
-            raise ValueError(_no_folder(path))
+        with contextlib.suppress(Unavailable):
+            return _load(name, meta, offline=True)
+        error_name = ask_hub(name)
+        if error_name is None:
+            return _load(name, meta, offline=False)
+    path = Path(name)
+    if _similar_folder(path) or ("/" in name and path.parent.is_dir()):  # a folder was meant
+        raise ValueError(_no_folder(path))
     if error_name in REFUSALS:
         raise ValueError(f"{name} {REFUSALS[error_name]}.")
     raise Unavailable(
@@ -172,16 +171,13 @@ def ask_hub(name: str) -> str | None:
 @contextlib.contextmanager
 def _quietly(logs: Any) -> Iterator[None]:
     """Hide the progress bars and the advice that loading prints."""
-    hub = logging.getLogger("huggingface_hub")
-    verbosity, level, bars = logs.get_verbosity(), hub.level, logs.is_progress_bar_enabled()
+    level, bars = logging.root.manager.disable, logs.is_progress_bar_enabled()
     try:
         with warnings.catch_warnings(action="ignore"):
-            logs.set_verbosity_error()
-            hub.setLevel(logging.ERROR)
+            logging.disable(logging.WARNING)
             logs.disable_progress_bar()
             yield
     finally:
-        logs.set_verbosity(verbosity)
-        hub.setLevel(level)
+        logging.disable(level)
         if bars:
             logs.enable_progress_bar()

@@ -1,6 +1,7 @@
 """The measurements that the GPU report records, and that the chapters repeat on the reader's own device."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -10,9 +11,10 @@ from torch import nn
 
 from mini_lib.course.data import Examples, batches, fashion_mnist
 from mini_lib.course.device import sized
-from mini_lib.course.models import char_transformer, residual_mlp
+from mini_lib.course.models import char_transformer, small_resnet
 from mini_lib.course.precision import AssortedOps
-from mini_lib.course.recomputation import BLOCKS, MODELS, Plan, Workload, measure_memory, workload
+from mini_lib.course.recomputation import Plan, Workload, measure_memory
+from mini_lib.course.tasks import fashion_task
 from mini_lib.course.text import next_token_loss
 from mini_lib.course.timing import ratios, time_in_turns
 from mini_lib.memory import reference_peak
@@ -20,6 +22,7 @@ from mini_lib.pipeline import Pipeline
 from mini_lib.precision import best_half_dtype, trace_ops
 
 MIB = 2**20
+BLOCKS = 16
 PLANS = {"plain": Plan(), "recomputed": Plan(BLOCKS)}
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 PATIENCE = 40  # seconds, after which a comparison begins no further round
@@ -40,18 +43,18 @@ class TransformerSize(NamedTuple):
     context: int
     batch_size: int
     vocabulary: int = 8192
+    heads: int | None = None  # by default, one for each 128 of the width
 
     def build(self, device: torch.device) -> Workload:
         """The transformer, with a batch of random tokens."""
+        heads = self.heads or max(1, self.width // 128)
         with device:  # a large model would take long to initialise on the CPU
             model = char_transformer(
-                self.vocabulary,
-                blocks=self.blocks,
-                width=self.width,
-                heads=max(1, self.width // 128),
-                context=self.context,
+                self.vocabulary, blocks=self.blocks, width=self.width, heads=heads, context=self.context
             )
-            inputs, targets = torch.randint(self.vocabulary, (2, self.batch_size, self.context))
+            inputs, targets = (
+                torch.randint(self.vocabulary, (self.batch_size, self.context)) for _ in range(2)
+            )
         return Workload(model, Examples(inputs, targets), next_token_loss)
 
     def __str__(self) -> str:
@@ -68,24 +71,35 @@ def default_size(device: torch.device) -> TransformerSize:
     )
 
 
+def deep_transformer(device: torch.device, batch_size: int = 16, blocks: int = BLOCKS) -> TransformerSize:
+    """A narrow transformer with a token for each character of Python's help. On a GPU, 32 samples take 2.5 GB."""
+    width = sized(64, gpu=256, rehearsal=8, device=device)
+    return TransformerSize(blocks, width, width, batch_size, vocabulary=103, heads=4)
+
+
+def deep_resnet(device: torch.device, batch_size: int = 16, blocks: int = BLOCKS) -> Workload:
+    """A narrow ResNet, with a batch of Fashion-MNIST."""
+    width = sized(32, gpu=128, rehearsal=4, device=device)
+    model = small_resnet(blocks=blocks, width=width, stride=1, activation="gelu")
+    train, _ = fashion_mnist(flat=False, device=device)
+    return Workload(model.to(device), batches(*train, batch_size, steps=1)[0], nn.functional.cross_entropy)
+
+
 def recomputation(device: torch.device) -> Measurement:
     """The peak memory and the step time of one transformer, with and without recomputation."""
-    work = workload(batch_size=sized(16, gpu=64, rehearsal=2, device=device), device=device)
+    size = deep_transformer(device, batch_size=sized(16, gpu=64, rehearsal=2, device=device))
+    work = size.build(device)
     optimizer = torch.optim.Adam(work.model.parameters())
     figures: Figures = {}
     steps = {name: partial(train_step, plan.apply(work), optimizer) for name, plan in PLANS.items()}
-    seconds = time_in_turns(steps, _rounds(device), device)
+    milliseconds = _milliseconds(steps, device)
     for name, plan in PLANS.items():
         log = measure_memory(plan.apply(work), optimizer)
         figures[f"Peak memory, {name} (MiB)"] = [log.peak / MIB]
         figures[f"Peak activations, {name} (MiB)"] = [log.peak_of("activations") / MIB]
-        figures[f"Step time, {name} (ms)"] = [1000 * time for time in seconds[name]]
-    figures["Step time, recomputed over plain"] = ratios(seconds["recomputed"], seconds["plain"])
-    batch_size, context = work.batch.inputs.shape
-    width = work.model.get_parameter("0.tokens.weight").shape[1]
-    return Measurement(
-        f"{TransformerSize(BLOCKS, width, context, batch_size)}, in float32 with Adam", figures
-    )
+        figures[f"Step time, {name} (ms)"] = milliseconds[name]
+    figures["Step time, recomputed over plain"] = ratios(milliseconds["recomputed"], milliseconds["plain"])
+    return Measurement(f"{size}, in float32 with Adam", figures)
 
 
 def meter_against_allocator(device: torch.device) -> Measurement:
@@ -97,17 +111,15 @@ def meter_against_allocator(device: torch.device) -> Measurement:
     figures: Figures = {}
     setup = f"{BLOCKS} blocks, on batches of 16, in float32 with Adam"
     if device.type not in ("cpu", "cuda"):
-        device, setup = (
-            torch.device("cpu"),
-            f"{setup}, on the CPU, since this device's allocator cannot be read",
-        )
-    for model in MODELS:
+        device = torch.device("cpu")
+        setup += ", on the CPU, since this device's allocator cannot be read"
+    for model, build in [("transformer", deep_transformer(device).build), ("resnet", deep_resnet)]:
         for name, plan in PLANS.items():
-            work = plan.apply(workload(model, device=device))
+            work = plan.apply(build(device))
             optimizer = torch.optim.Adam(work.model.parameters())
-            train_step(work, optimizer)  # the optimizer's state and the libraries' workspaces are made here
-            log = measure_memory(work, optimizer)
-            allocated = reference_peak(partial(train_step, work, optimizer), device)
+            step = partial(train_step, work, optimizer)
+            step()  # the optimizer's state and the libraries' workspaces are made here
+            log, allocated = measure_memory(work, optimizer), reference_peak(step, device)
             figures[f"{model}, {name}: the allocator's rise (MiB)"] = [allocated / MIB]
             figures[f"{model}, {name}: the meter's rise, as a fraction"] = [
                 (log.peak - log.total[0]) / allocated
@@ -118,10 +130,9 @@ def meter_against_allocator(device: torch.device) -> Measurement:
 def gaps(device: torch.device) -> Measurement:
     """The mean gap on each stage of an asynchronous pipeline."""
     stages, updates = 8, sized(200, rehearsal=10)
-    train, _ = fashion_mnist(device=device)
-    sgd = partial(torch.optim.SGD, lr=0.003, momentum=0.9)
-    pipe = Pipeline(residual_mlp().to(device), stages, nn.functional.cross_entropy, sgd, schedule="async")
-    trace = pipe.fit(batches(*train, 64, updates), progress=False)
+    task, sgd = fashion_task(device=device), partial(torch.optim.SGD, lr=0.003, momentum=0.9)
+    pipe = Pipeline(task.model(0), stages, task.loss_fn, sgd, schedule="async")
+    trace = pipe.fit(task.batches(updates, 0), progress=False)
     figures: Figures = {}
     for stage in range(stages):
         mean_gap = fmean(gap for gap in trace.gaps(stage) if gap is not None)
@@ -147,27 +158,28 @@ def precision_speed(device: torch.device) -> Measurement:
     products = {name: partial(torch.mm, *[matrix.to(dtype)] * 2) for name, dtype in DTYPES.items()}
     passes = {name: partial(_accumulate_gradients, work, dtype) for name, dtype in DTYPES.items()}
     figures: Figures = {}
-    for name, seconds in time_in_turns(products, _rounds(device), device).items():
-        figures[f"Matrix product, {name} (TFLOP/s)"] = [2 * side**3 / time / 1e12 for time in seconds]
-    for name, seconds in time_in_turns(passes, _rounds(device), device).items():
-        figures[f"Forward and backward, {name} (ms)"] = [1000 * time for time in seconds]
+    for name, times in _milliseconds(products, device).items():
+        figures[f"Matrix product, {name} (TFLOP/s)"] = [2 * side**3 / time / 1e9 for time in times]
+    for name, times in _milliseconds(passes, device).items():
+        figures[f"Forward and backward, {name} (ms)"] = times
     return Measurement(f"matrices of side {side}, and under autocast {size}", figures)
 
 
 def pipeline_overhead(device: torch.device, size: TransformerSize | None = None) -> Measurement:
     """The step time of four stages that share one device, over that of a plain PyTorch loop."""
     size, steps, microbatches = size or default_size(device), 3, 4
-    work, dtype = size.build(device), best_half_dtype(device) if device.type == "cuda" else torch.float32
+    work, on_gpu = size.build(device), device.type == "cuda"
+    dtype = best_half_dtype(device) if on_gpu else torch.float32
 
     # Every side trains the same weights with the same optimizer state, so that one copy may fill the device.
     # A learning rate of 0 costs as much as any other, and keeps all the losses equal.
-    adamw = partial(torch.optim.AdamW, lr=0.0, fused=device.type == "cuda")
-    plain_optimizer = adamw(work.model.parameters())
-
-    def sharing_state(parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
-        optimizer = adamw(parameters)
-        optimizer.state = plain_optimizer.state
+    def adamw(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        optimizer = torch.optim.AdamW(parameters, lr=0.0, fused=on_gpu)
+        optimizer.state = shared_state
         return optimizer
+
+    shared_state: Any = defaultdict(dict)
+    plain_optimizer = adamw(work.model.parameters())
 
     def plain_loop(parts: int) -> float:
         for _ in range(steps):
@@ -180,20 +192,24 @@ def pipeline_overhead(device: torch.device, size: TransformerSize | None = None)
         return pipe.fit([work.batch] * steps, progress=False).losses[-1]
 
     loops = {"Plain": partial(plain_loop, 1), "Gradient accumulation": partial(plain_loop, microbatches)}
-    options: dict[str, Any] = {
-        "microbatches": microbatches,
-        "autocast": None if dtype == torch.float32 else dtype,
-    }
     for schedule in ("1f1b", "zero-bubble", "async"):
-        pipe = Pipeline(work.model, 4, work.loss_fn, sharing_state, schedule=schedule, **options)
+        pipe = Pipeline(
+            work.model,
+            4,
+            work.loss_fn,
+            adamw,
+            schedule=schedule,
+            microbatches=microbatches,
+            autocast=dtype if on_gpu else None,
+        )
         loops[f'4 stages under "{schedule}"'] = partial(pipeline_loop, pipe)
     losses = [loop() for loop in loops.values()]
     torch.testing.assert_close(losses, losses[:1] * len(losses), rtol=1e-3, atol=0)
 
-    seconds = time_in_turns(loops, _rounds(device), device, PATIENCE)
-    plain = seconds.pop("Plain")
-    figures: Figures = {"Plain step (ms)": [1000 * time / steps for time in plain]}
-    figures |= {f"{name}, over the plain step": ratios(times, plain) for name, times in seconds.items()}
+    milliseconds = _milliseconds(loops, device)
+    plain = milliseconds.pop("Plain")
+    figures: Figures = {"Plain step (ms)": [time / steps for time in plain]}
+    figures |= {f"{name}, over the plain step": ratios(times, plain) for name, times in milliseconds.items()}
     precision = str(dtype).removeprefix("torch.")
     return Measurement(f"{size} in {microbatches} micro-batches, in {precision} with AdamW", figures)
 
@@ -226,5 +242,7 @@ def _accumulate_gradients(work: Workload, dtype: torch.dtype, microbatches: int 
     return torch.stack(losses).sum()
 
 
-def _rounds(device: torch.device) -> int:
-    return sized(3, gpu=7, rehearsal=1, device=device)
+def _milliseconds(works: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, list[float]]:
+    """The time of each piece of work in each of a few rounds."""
+    seconds = time_in_turns(works, sized(3, gpu=7, rehearsal=1, device=device), device, PATIENCE)
+    return {name: [1000 * time for time in times] for name, times in seconds.items()}

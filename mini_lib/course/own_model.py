@@ -1,9 +1,8 @@
 """The fine-tuning job of `mini-lib train --model`: a pretrained model, its tokenizer and a text."""
 
-import dataclasses
+import math
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from mini_lib.course.data import Batches
-from mini_lib.course.text import generate, token_batches, tokenize_in_pieces
+from mini_lib.course.text import token_batches, tokenize_in_pieces
 from mini_lib.pipeline import Pipeline
 
-HELD_OUT = 0.1
+TEMPERATURE = 0.8
 PROMPT_TOKENS = 8
 TOP_TOKENS = 40  # a small model's long tail of unlikely tokens would hide its style
 
@@ -29,50 +28,44 @@ class Size(NamedTuple):
     sampled: int  # how many tokens `Job.sample` generates
 
 
-@dataclasses.dataclass(frozen=True)
 class Job:
-    """A Hugging Face model, a text, and how long to train the one on the other."""
+    """A Hugging Face model, and the tokens of a text to train it on. The last tenth of them is held out."""
 
-    name: str
-    model: nn.Module
-    tokenizer: Any
-    encode: Callable[[str], list[int]]
-    tokens: Tensor
-    size: Size
-
-    def __post_init__(self) -> None:
-        if len(self._held_out_tokens) <= self.size.context:
+    def __init__(self, text: str, model: nn.Module, tokenizer: Any, size: Size) -> None:
+        self.model, self.tokenizer, self.size = model, tokenizer, size
+        self.tokens = tokenize_in_pieces(text, self.encode)
+        held_out = len(self.tokens) // 10
+        if held_out <= size.context:
             raise ValueError(
                 f"The text is too short: it has {len(self.tokens):,} tokens. "
-                f"Give at least {round((self.size.context + 1) / HELD_OUT):,}."
+                f"Give at least {10 * (size.context + 1):,}."
             )
+        self._training, self._held_out = self.tokens[:-held_out], self.tokens[-held_out:]
+        # Inputs for `Pipeline(sample=)`. The whole model runs on them a few times, so they are two short windows.
+        self.example = self.batches(1)[0].inputs[:2, :PROMPT_TOKENS]
 
-    @property
-    def _held_out_tokens(self) -> Tensor:
-        return self.tokens[len(self.tokens) - int(HELD_OUT * len(self.tokens)) :]
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer(text, verbose=False)["input_ids"]
 
     def batches(self, steps: int, *, seed: int = 0) -> Batches:
         """The first `steps` training batches."""
-        training = self.tokens[: -len(self._held_out_tokens)]
-        return token_batches(training, self.size.batch_size, self.size.context, steps, seed)
+        return token_batches(self._training, self.size.batch_size, self.size.context, steps, seed)
 
     def held_out(self) -> Batches:
         """Windows from the end of the text, which training never sees."""
-        return token_batches(self._held_out_tokens, 4 * self.size.batch_size, self.size.context, steps=1)
+        return token_batches(self._held_out, 4 * self.size.batch_size, self.size.context, steps=1)
 
-    @property
-    def example(self) -> Tensor:
-        """Inputs for `Pipeline(sample=)`. The whole model runs on them a few times, so they are two short windows."""
-        return self.batches(1)[0].inputs[:2, :PROMPT_TOKENS]
+    def sample(self, pipe: Pipeline, prompt: str) -> str:
+        """Generate text that continues `prompt` or, if that has no tokens, the start of the held-out text.
 
-    def sample(self, pipe: Pipeline, prompt: str = "") -> str:
-        """Generate text with `pipe`, continuing `prompt` or else the start of the held-out text."""
-        start = self.encode(prompt) if prompt else []
-        tokens = torch.tensor(start) if start else self._held_out_tokens[:PROMPT_TOKENS]
-        drawn = generate(
-            _Inferring(pipe), tokens, self.size.sampled, context=self.size.context, top=TOP_TOKENS
-        )
-        return self.tokenizer.decode(drawn.tolist())
+        The model sees only the latest tokens, so the text may be longer than any sequence that it can take.
+        """
+        tokens = self.encode(prompt) or self._held_out[:PROMPT_TOKENS].tolist()
+        generator = torch.Generator().manual_seed(0)
+        for _ in range(self.size.sampled):
+            [output] = pipe.infer([torch.tensor([tokens[-self.size.context :]])])
+            tokens.append(_draw(output.logits[0, -1].float().cpu(), generator))
+        return self.tokenizer.decode(tokens)
 
     def export(self, pipe: Pipeline, folder: str | os.PathLike[str]) -> None:
         """Write the pipeline's weights, and the tokenizer beside them."""
@@ -83,16 +76,14 @@ class Job:
             raise OSError(f"The tokenizer could not be written to {folder}: {error}") from error
 
 
-class _Inferring(nn.Module):
-    """Calls a pipeline as if it were its model, whose weights only the workers may hold."""
-
-    def __init__(self, pipe: Pipeline) -> None:
-        super().__init__()
-        self.pipe = pipe
-
-    def forward(self, tokens: Tensor) -> Any:
-        [output] = self.pipe.infer([tokens])
-        return output
+def _draw(logits: Tensor, generator: torch.Generator) -> int:
+    """Sample one of the most likely tokens."""
+    if not logits.max().isfinite():
+        raise ValueError(
+            "The model's scores are not finite, so its training diverged. Lower the learning rate."
+        )
+    logits = logits.index_fill(0, logits.argsort(descending=True)[TOP_TOKENS:], -math.inf)
+    return int(torch.multinomial((logits / TEMPERATURE).softmax(0), 1, generator=generator))
 
 
 def longest_sequence(model: Any) -> int:
@@ -102,8 +93,4 @@ def longest_sequence(model: Any) -> int:
 
 def pretrained_job(text: str, name: str, model: nn.Module, tokenizer: Any, size: Size) -> Job:
     """Make the job that fine-tunes a Hugging Face model on `text`."""
-
-    def encode(text: str) -> list[int]:
-        return tokenizer(text, verbose=False)["input_ids"]
-
-    return Job(name, model, tokenizer, encode, tokenize_in_pieces(text, encode), size)
+    return Job(text, model, tokenizer, size)

@@ -1,5 +1,6 @@
 """Keep up with the reader's code: find its latest definition, tell its versions apart, and locate its errors."""
 
+import contextlib
 import dis
 import hashlib
 import inspect
@@ -7,7 +8,7 @@ import linecache
 import sys
 import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -40,7 +41,12 @@ def version_of(value: Any) -> str:
 
     What cannot be pickled gets a new version each time, since there is no telling whether it has changed.
     """
-    return _ContentPickler(value).digest.hexdigest()
+    digest = hashlib.sha256()
+    try:
+        _ContentPickler(digest.update).dump(value)
+    except Exception:
+        return uuid.uuid4().hex
+    return digest.hexdigest()
 
 
 def edited_definitions(value: Any) -> dict[Any, Any]:
@@ -49,7 +55,10 @@ def edited_definitions(value: Any) -> dict[Any, Any]:
     Running a cell again binds a name to a new object, and leaves the old one wherever it was put. An old one is
     there on purpose if `value` has the latest one too, or if both come from one definition that ran in a loop.
     """
-    found, edited = _ContentPickler(value).definitions, {}
+    pickler = _ContentPickler(write=lambda _data: None)
+    with contextlib.suppress(Exception):  # what cannot be pickled ends the search
+        pickler.dump(value)
+    found, edited = pickler.definitions, {}
     for old in found:
         new = getattr(sys.modules.get(old.__module__), old.__qualname__, old)
         is_redefined = type(new) is type(old) and new.__name__ == old.__name__ and new not in found
@@ -66,16 +75,11 @@ def _code_ids(definition: Any) -> set[int]:
 
 
 class _ContentPickler(cloudpickle.Pickler):
-    """Hashes a value. Code and tensors count by their content alone, so the same text in a new cell is the same."""
+    """Pickles code and tensors by their content alone, so that the same text in a new cell gives the same bytes."""
 
-    def __init__(self, value: Any) -> None:
-        self.digest = hashlib.sha256()
+    def __init__(self, write: Callable[[bytes], None]) -> None:
+        super().__init__(SimpleNamespace(write=write))
         self.definitions: set[Any] = set()  # the reader's classes and functions that were reached
-        super().__init__(SimpleNamespace(write=self.digest.update))
-        try:
-            self.dump(value)
-        except Exception:
-            self.digest.update(uuid.uuid4().bytes)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | FunctionType) and is_readers(str(value.__module__)):

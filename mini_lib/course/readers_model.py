@@ -2,13 +2,13 @@
 
 import contextlib
 import copy
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mini_lib.pipeline.autosplit.tape import call_model
 from mini_lib.tree import map_tensors, tensors_in
 from mini_lib.wrapping import wrap_forward
 
@@ -30,13 +30,6 @@ def copy_to(device: torch.device, model: nn.Module, batch: Any) -> tuple[nn.Modu
     return copy.deepcopy(model, memo).to(device), map_tensors(moved, batch[0]), map_tensors(moved, batch[1])
 
 
-def call(model: Callable[..., Any], inputs: Any) -> Any:
-    """Call `model`. A dict of inputs gives keyword arguments and a tuple positional ones, except to a Sequential."""
-    if isinstance(model, nn.Sequential) or not isinstance(inputs, (Mapping, tuple)):
-        return model(inputs)
-    return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
-
-
 class WholeModel(nn.Module):
     """Wraps a model so that it takes its inputs as one value, and returns its loss if `loss_fn` is given."""
 
@@ -45,7 +38,7 @@ class WholeModel(nn.Module):
         self.model, self.loss_fn = model, loss_fn
 
     def forward(self, inputs: Any, target: Any = None) -> Any:
-        output = call(self.model, inputs)
+        output = call_model(self.model, inputs)
         return output if self.loss_fn is None else self.loss_fn(output, target)
 
 
@@ -60,36 +53,31 @@ def call_and_record(model: nn.Module, inputs: Any) -> tuple[Any, dict[nn.Module,
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             stack.callback(wrap_forward(module, record).remove)
-        return call(model, inputs), order
+        return call_model(model, inputs), order
 
 
 def layers_by_module(model: nn.Module, inputs: Any) -> nn.Sequential:
     """Make layers that train as `model` would, if it could be cut between any two of its modules.
 
+    There is a layer for each module with trainable weights, in the order in which a forward pass reaches them.
     The last layer runs the whole model, and the others only hold weights. A `Pipeline` gives a weight that two
     stages share the delay of the earlier one, so each is just as stale as it would be behind a real cut.
     """
-    weights = _weights_by_module(model, inputs)
-    if not weights:
-        raise ValueError("model has no trainable parameters, so nothing in it can be stale.")
-    return nn.Sequential(*map(_Holder, weights[:-1]), WholeModel(model))
-
-
-def _weights_by_module(model: nn.Module, inputs: Any) -> list[list[nn.Parameter]]:
-    """The trainable weights of each module that has any, in the order in which a forward pass reaches them."""
     with torch.no_grad():
         _, called = call_and_record(model, inputs)
     position, positions = 0, {}
     # A module whose weights are read, but which is never called, follows the one before it.
     for module in model.modules():
         position = positions[module] = called.get(module, position)
-    seen, by_module = set(), defaultdict(list)
+    unclaimed, holders = {weight for weight in model.parameters() if weight.requires_grad}, []
     for module in sorted(positions, key=positions.__getitem__):
-        for weight in module.parameters(recurse=False):
-            if weight.requires_grad and weight not in seen:
-                seen.add(weight)
-                by_module[module].append(weight)
-    return list(by_module.values())
+        weights = [weight for weight in module.parameters(recurse=False) if weight in unclaimed]
+        unclaimed -= set(weights)
+        if weights:
+            holders.append(_Holder(weights))
+    if not holders:
+        raise ValueError("model has no trainable parameters, so nothing in it can be stale.")
+    return nn.Sequential(*holders[:-1], WholeModel(model))
 
 
 class _Holder(nn.Identity):

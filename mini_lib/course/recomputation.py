@@ -9,17 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mini_lib.checks import check_choice, check_count
-from mini_lib.course.data import Examples, fashion_mnist
-from mini_lib.course.device import Device, pick_device, sized
-from mini_lib.course.models import char_transformer, small_resnet
-from mini_lib.course.readers_model import call
-from mini_lib.course.text import Vocabulary, next_token_loss, python_help_text, token_batches
+from mini_lib.course.data import Examples
 from mini_lib.memory import MemoryLog, MemoryMeter, enable_checkpointing
 from mini_lib.memory.allocator import empty_cache
-
-BLOCKS = 16
-MODELS = ("transformer", "resnet")
+from mini_lib.optim.remedy import parameters_of
+from mini_lib.pipeline.autosplit.tape import call_model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,49 +24,12 @@ class Workload:
     batch: Examples
     loss_fn: Callable[[Any, Any], Tensor]
 
-    @property
-    def device(self) -> torch.device:
-        return next(self.model.parameters()).device
-
     def loss(self) -> Tensor:
-        return self.loss_fn(call(self.model, self.batch.inputs), self.batch.targets)
+        return self.loss_fn(call_model(self.model, self.batch.inputs), self.batch.targets)
 
     def backward(self) -> None:
         """One forward and one backward pass."""
         self.loss().backward()
-
-
-def workload(
-    name: str = "transformer",
-    *,
-    batch_size: int = 16,
-    blocks: int = BLOCKS,
-    activation: str = "gelu",
-    device: Device = "cpu",
-) -> Workload:
-    """The character transformer or the small ResNet, with one batch.
-
-    On a GPU the models are larger: 32 samples then take about 2.5 GB.
-    """
-    check_choice("name", name, MODELS)
-    check_count("batch_size", batch_size)
-    device = pick_device(device)
-    width = sized(64, gpu=256, rehearsal=8, device=device)
-    if name == "resnet":
-        model = small_resnet(blocks=blocks, width=width // 2, stride=1, activation=activation)
-        images, labels = fashion_mnist(flat=False, device=device)[0]
-        return Workload(
-            model.to(device),
-            Examples(images[:batch_size].clone(), labels[:batch_size].clone()),
-            nn.functional.cross_entropy,
-        )
-    text, context = python_help_text(), width
-    vocabulary = Vocabulary(text)
-    model = char_transformer(
-        len(vocabulary), blocks=blocks, width=width, context=context, activation=activation
-    )
-    batch = token_batches(vocabulary.encode(text[:50_000]).to(device), batch_size, context, steps=1)[0]
-    return Workload(model.to(device), batch, next_token_loss)
 
 
 class Plan(NamedTuple):
@@ -84,11 +41,7 @@ class Plan(NamedTuple):
 
     def apply(self, work: Workload) -> Workload:
         """`work` under this plan. The two share their layers, and `work` itself stays as it was."""
-        check_count("blocks", self.blocks, least=0)
-        check_count("segment", self.segment)
         stem, *body, head = work.model.children()
-        if self.blocks > len(body):
-            raise ValueError(f"blocks must be at most the model's {len(body)}; got {self.blocks}.")
         chosen, rest = body[: self.blocks], body[self.blocks :]
         segments = [nn.Sequential(*chosen[i : i + self.segment]) for i in range(0, len(chosen), self.segment)]
         for segment in segments:
@@ -111,7 +64,8 @@ def watch_memory(microbatches: Sequence[Workload], optimizer: torch.optim.Optimi
 
     The time that the caller takes to draw a log is left out of the later ones.
     """
-    meter, pauses = MemoryMeter.of(microbatches[0].model, optimizer), list[tuple[float, float]]()
+    model, pauses = microbatches[0].model, list[tuple[float, float]]()
+    meter = MemoryMeter.of(model, optimizer)
 
     def log() -> MemoryLog:
         measured = meter.log()
@@ -119,7 +73,7 @@ def watch_memory(microbatches: Sequence[Workload], optimizer: torch.optim.Optimi
         waited = sum(np.clip(times, start, end) - start for start, end in pauses)
         return dataclasses.replace(measured, times=(times - waited).tolist())
 
-    empty_cache(microbatches[0].device)  # or the reserved bytes would be those of an earlier step
+    empty_cache(next(model.parameters()).device)  # or the reserved bytes would be those of an earlier step
     for work in microbatches:
         with meter:
             loss = work.loss()
@@ -137,8 +91,7 @@ def watch_memory(microbatches: Sequence[Workload], optimizer: torch.optim.Optimi
 
 def make_state(optimizer: torch.optim.Optimizer) -> None:
     """Make the optimizer allocate its state, by taking one step on gradients of zero."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = torch.zeros_like(parameter)
+    for parameter in parameters_of(optimizer):
+        parameter.grad = torch.zeros_like(parameter)
     optimizer.step()
     optimizer.zero_grad()

@@ -2,44 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
 from mini_lib.course.device import Device, device_name, pick_device
 from mini_lib.course.measurements import MEASUREMENTS, Measurement
-from mini_lib.files import replacing
 
-FORMAT_VERSION = 1
-RECORDED = Path(__file__).with_name("recorded_gpu.json")
-
-
-@dataclass
-class GpuRecord:
-    """All that one run of the GPU report has measured."""
-
-    card: str
-    versions: dict[str, str]  # of Python, torch, CUDA and cuDNN
-    commit: str  # of the source that was measured
-    measurements: dict[str, Measurement]  # under their names in `MEASUREMENTS`
-
-    def write(self, path: Path) -> None:
-        measurements = {name: measurement._asdict() for name, measurement in self.measurements.items()}
-        content = {"version": FORMAT_VERSION, **asdict(self), "measurements": measurements}
-        with replacing(path) as file:
-            file.write(f"{json.dumps(content, indent=1, allow_nan=False)}\n".encode())
-
-    @classmethod
-    def read(cls, path: Path) -> "GpuRecord":
-        try:
-            content = json.loads(path.read_bytes())
-            version = content.pop("version")
-            if version != FORMAT_VERSION:
-                raise ValueError(f"it has version {version!r}, and this mini_lib reads {FORMAT_VERSION}")
-            measurements = {name: Measurement(**fields) for name, fields in content["measurements"].items()}
-            return cls(**content | {"measurements": measurements})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} cannot be read as the GPU report's file of figures: {error}") from error
+RECORDED = Path(__file__).with_name(
+    "recorded_gpu.json"
+)  # `scripts/record_gpu.py` checks it, and puts it here
 
 
 def compare_with_recorded(name: str, device: Device = None) -> None:
@@ -47,9 +19,8 @@ def compare_with_recorded(name: str, device: Device = None) -> None:
     device = pick_device(device)
     columns = {f"{device_name(device)} (here)": MEASUREMENTS[name](device)}
     if RECORDED.exists():
-        record = GpuRecord.read(RECORDED)
-        if name in record.measurements:
-            columns[f"{record.card} (recorded)"] = record.measurements[name]
+        record = json.loads(RECORDED.read_bytes())
+        columns[f"{record['card']} (recorded)"] = Measurement(**record["measurements"][name])
     for heading, measurement in columns.items():
         print(f"{heading}: {measurement.setup}.")
     print(f"\n{table(columns)}")
@@ -64,12 +35,10 @@ def table(columns: Mapping[str, Measurement]) -> str:
     | Step (ms) | 3 (2 to 5) |
     | sum       | float16    |
     """
-    labels = dict.fromkeys(label for measurement in columns.values() for label in measurement.figures)
+    by_column = [measurement.figures for measurement in columns.values()]
     lines = [["Figure", *columns]]
-    for label in labels:
-        lines.append(
-            [label, *(_cell(measurement.figures.get(label, "")) for measurement in columns.values())]
-        )
+    for label in dict.fromkeys(chain(*by_column)):
+        lines.append([label, *(_cell(figures.get(label, "")) for figures in by_column)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

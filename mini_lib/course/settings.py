@@ -4,15 +4,26 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, pairwise
 from numbers import Real
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from torch.optim import Optimizer
+from torch import nn
+from torch.optim import SGD, Adam, AdamW, NAdam, Optimizer
 
 from mini_lib.course.arguments import require_integers
 from mini_lib.course.device import sized
+from mini_lib.optim import ErrorFeedback, GapAware, Muon, StalenessAware, SutskeverSGD
 
-OPTIMIZERS = ("sgd", "sutskever", "adam", "adamw", "nadam", "muon")
+OPTIMIZERS: dict[str, Any] = {
+    "sgd": SGD,
+    "sutskever": SutskeverSGD,
+    "adam": Adam,
+    "adamw": AdamW,
+    "nadam": NAdam,
+    "muon": Muon,
+}
 STEPS = sized(400, rehearsal=10)
 
 OwnOptimizer = Callable[..., Optimizer]  # from the parameters, the learning rate, and what it asks for
@@ -22,22 +33,20 @@ OwnRemedy = Callable[[Optimizer], Optimizer]
 class Method(NamedTuple):
     """What a method does: whether the pipeline flushes, and if it does not, how it mitigates staleness."""
 
-    flush: bool = False
-    penalize: Literal["gradient", "update"] | None = None
-    divide_lr: bool = False
+    wrap: OwnRemedy | None = None  # wraps the optimizer in a `Remedy`
     predict: bool = False
-    error_feedback: bool = False
+    flush: bool = False
 
 
 METHODS = {
     "synchronous": Method(flush=True),
     "stale": Method(),
-    "staleness-aware": Method(divide_lr=True),
-    "gap-aware": Method(penalize="gradient"),
-    "gap-aware-update": Method(penalize="update"),
+    "staleness-aware": Method(StalenessAware),
+    "gap-aware": Method(GapAware),
+    "gap-aware-update": Method(partial(GapAware, penalize="update")),
     "prediction": Method(predict=True),
-    "prediction+gap-aware": Method(penalize="gradient", predict=True),
-    "error-feedback": Method(error_feedback=True),
+    "prediction+gap-aware": Method(GapAware, predict=True),
+    "error-feedback": Method(ErrorFeedback),
 }
 
 
@@ -81,7 +90,7 @@ class Settings:
     @property
     def does(self) -> Method:
         """What the method does. With the reader's own `Remedy`, the pipeline does nothing else about staleness."""
-        return METHODS[self.method] if isinstance(self.method, str) else Method()
+        return METHODS[self.method] if isinstance(self.method, str) else Method(self.method)
 
     @property
     def built_in(self) -> bool:
@@ -93,6 +102,11 @@ class Settings:
         if self.stages > layers:
             raise ValueError(f"stages must be at most the model's {layers} layers, not {self.stages}.")
         return [(layers + stage) // self.stages for stage in range(self.stages)]
+
+    def split(self, model: nn.Sequential) -> list[nn.Module]:
+        """Each stage's layers, which keep the names that they have in `model`."""
+        ends = accumulate(self.layers_per_stage(len(model)), initial=0)
+        return [model[start:end] for start, end in pairwise(ends)]
 
 
 def asked_for(optimizer: OwnOptimizer) -> list[str]:

@@ -7,11 +7,12 @@ weights are stored divided by its own, and the optimizer steps them with a learn
     w -= lr * u    is the same as    (w / lr) -= 1 * u
 """
 
-import dataclasses
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import chain, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ from mini_lib.optim import Muon, Remedy, WeightPredictor
 from mini_lib.optim.remedy import add_gradient
 from mini_lib.schedule import Kind, make_schedule
 
+Weights = dict[str, Tensor]  # by their names in the model
+
 
 def unit_of(run: Settings) -> float:
     """What a run's weights are stored divided by. For AdamW it is 1, since its step depends on the weights."""
@@ -31,7 +34,7 @@ def unit_of(run: Settings) -> float:
 
 def shared_by(run: Settings) -> Settings:
     """The settings of the stack that `run` joins. Runs that differ only in seed and learning rate share one."""
-    return dataclasses.replace(run, seed=0, rate=run.rate / unit_of(run))
+    return replace(run, seed=0, rate=run.rate / unit_of(run))
 
 
 class StackedMuon(Muon):
@@ -41,45 +44,43 @@ class StackedMuon(Muon):
 class Part(NamedTuple):
     """The micro-batches of a batch that have the same delay, and so ran their forwards on the same weights."""
 
-    microbatches: list[int]  # their positions in the batch
+    sizes: list[int]  # the number of samples in each of them
     delay: int
-    stash: dict[Tensor, Tensor]  # the copy of each weight that they used. It is empty at delay 0.
+    weights: Weights  # a stashed copy, or at delay 0 the live weights
 
 
 class Stack:
-    """One stage of an asynchronous pipeline with weight stashing, for many runs. Dimension 0 indexes the runs."""
+    """One stage of an asynchronous pipeline with weight stashing, for many runs. Dimension 0 indexes the runs.
 
-    def __init__(self, weights: dict[str, Tensor], shared: Settings, stage: int) -> None:
-        self.weights = weights
-        unrolled = make_schedule("async", shared.stages, shared.microbatches).unroll(stage)
-        self.instructions = chain.from_iterable(map(unrolled.add_batch, repeat(shared.microbatches)))
+    `members` says which of an ensemble's runs these are, and `sizes` has the samples in each micro-batch.
+    """
+
+    def __init__(
+        self, weights: Weights, shared: Settings, stage: int, members: slice, sizes: list[int]
+    ) -> None:
+        self.weights, self.stage, self.members, self.sizes = weights, stage, members, sizes
+        stream = make_schedule("async", shared.stages, len(sizes)).unroll(stage)
+        self.instructions = chain.from_iterable(map(stream.add_batch, repeat(len(sizes))))
         if stage == shared.stages - 1:  # the last stage has no delay to mitigate
-            shared = dataclasses.replace(shared, method="stale")
+            shared = replace(shared, method="stale")
         if shared.optimizer == "muon":
-            momentum = shared.momentum
-            shared = dataclasses.replace(
-                shared, optimizer=lambda params, lr: StackedMuon(params, lr, momentum)
-            )
-        self.optimizer = make_optimizer(shared, list(weights.values()))
+            shared = replace(shared, optimizer=lambda params, lr, momentum: StackedMuon(params, lr, momentum))
+        self.optimizer = make_optimizer(shared, weights.values())
         self.scheduler = make_scheduler(shared, self.optimizer)
         self.predictor = WeightPredictor(self.optimizer, self.scheduler) if shared.does.predict else None
-        self.stashes: dict[tuple[int, int], dict[Tensor, Tensor]] = {}  # by (batch, delay)
+        self.stashes: dict[tuple[int, int], Weights] = {}  # by (batch, delay)
         self.parts = self._advance_to_step()  # of the coming batch
 
-    def forward_weights(self, part: Part) -> dict[str, Tensor]:
-        """The weights on which `part` runs its forward, by name."""
-        return {name: part.stash.get(weight, weight) for name, weight in self.weights.items()}
-
-    def update(self, gradients: list[dict[str, Tensor]], loss_weights: list[float]) -> None:
-        """Accumulate the gradients of each of `self.parts`, and step. `loss_weights` are by micro-batch."""
-        for part, part_gradients in zip(self.parts, gradients, strict=True):
+    def update(self, versions: Sequence[dict[str, Any]]) -> None:
+        """Accumulate each part's gradients, and step. They are in the `.grad` of that part's version."""
+        for part, version in zip(self.parts, versions, strict=False):  # another stage may have more parts
             correcting: AbstractContextManager[None] = nullcontext()
             if part.delay and isinstance(self.optimizer, Remedy):
-                loss_weight = sum(loss_weights[position] for position in part.microbatches)
-                correcting = self.optimizer.stale(part.stash, delay=part.delay, share=loss_weight)
+                loss_weight = sum(part.sizes) / sum(self.sizes)
+                correcting = self.optimizer.stale(part.weights.values(), delay=part.delay, share=loss_weight)
             with correcting:
                 for name, weight in self.weights.items():
-                    add_gradient(weight, part_gradients[name])
+                    add_gradient(weight, version[name].grad[self.members])
         if self.predictor:
             self.predictor.step()
         else:
@@ -93,10 +94,8 @@ class Stack:
         """For each run, the root mean square of its weights' move since a forward, as a mean over the batch."""
         gaps = []
         for part in self.parts:
-            moves = [
-                (self.weights[name] - old).flatten(1) for name, old in self.forward_weights(part).items()
-            ]
-            gaps += [torch.cat(moves, 1).square().mean(1).sqrt()] * len(part.microbatches)
+            moves = [(self.weights[name] - old).flatten(1) for name, old in part.weights.items()]
+            gaps += [torch.cat(moves, 1).square().mean(1).sqrt()] * len(part.sizes)
         return torch.stack(gaps).mean(0)
 
     def _advance_to_step(self) -> list[Part]:
@@ -107,15 +106,16 @@ class Stack:
             if instruction.kind == Kind.STEP:
                 break
             if instruction.kind == Kind.BACKWARD:
-                backwards[key].append(instruction.position)
+                backwards[key].append(self.sizes[instruction.position])
             elif instruction.delay and key not in self.stashes:
                 self.stashes[key] = self._stash(instruction.delay)
         return [
-            Part(positions, delay, self.stashes.pop((batch, delay), {}))
-            for (batch, delay), positions in backwards.items()
+            Part(sizes, delay, self.stashes.pop((batch, delay), self.weights))
+            for (batch, delay), sizes in backwards.items()
         ]
 
-    def _stash(self, delay: int) -> dict[Tensor, Tensor]:
-        if self.predictor:
-            return self.predictor.predict(delay)
-        return {weight: weight.clone() for weight in self.weights.values()}
+    def _stash(self, delay: int) -> Weights:
+        predicted = self.predictor and self.predictor.predict(delay)
+        return {
+            name: predicted[weight] if predicted else weight.clone() for name, weight in self.weights.items()
+        }

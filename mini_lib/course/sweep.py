@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import cache, partial
 from itertools import groupby, islice
 
 import torch
@@ -63,13 +64,11 @@ class _Dispatcher:
 
     def __init__(self, runs: Iterable[Settings], task: Task | None) -> None:
         self.runs, self.task = list(runs), task or fashion_task(device=pick_device())
-        cuts = {run.microbatches for run in self.runs if run.built_in}
-        batchable = {microbatches for microbatches in cuts if _can_batch(self.task, microbatches)}
-        layers = self.task.layers
+        can_batch, layers = cache(partial(_can_batch, self.task)), self.task.layers
         self.batched: dict[Settings, Settings] = {}  # from a run to the simplest one with the same result
         for run in self.runs:
             run.layers_per_stage(layers)
-            if run.built_in and run.microbatches in batchable:
+            if run.built_in and can_batch(run.microbatches):
                 undelayed = dataclasses.replace(run, method="synchronous", stages=1, microbatches=1)
                 self.batched[run] = undelayed if run.does.flush or run.stages == 1 else run
 
@@ -100,18 +99,13 @@ def _ensemble_key(run: Settings) -> tuple[int, int, int]:
 def _can_batch(task: Task, microbatches: int) -> bool:
     """Whether an `Ensemble` gives the same result as `Pipeline` on this task.
 
-    It does not if the model has buffers, or frozen or tied weights, or if vmap refuses it, as it does
-    dropout.
+    It does not if the model has buffers, or frozen or tied weights. Nor does it if a trial update fails, as it
+    does for dropout, which vmap refuses, and for a weight that gets no gradient.
     """
     model = task.model(0)
-    weights = [weight for _, weight in model.named_parameters(remove_duplicate=False)]
-    if (
-        list(model.buffers())
-        or len(set(weights)) < len(weights)
-        or not all(weight.requires_grad for weight in weights)
-    ):
-        return False
-    if type(model).forward is not nn.Sequential.forward:
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    with_repeats = list(model.named_parameters(remove_duplicate=False))
+    if list(model.buffers()) or len(trainable) < len(with_repeats):
         return False
     try:
         next(Ensemble([Settings("sgd", "stale", 1, microbatches=microbatches)], task).train_until(1))
@@ -120,23 +114,23 @@ def _can_batch(task: Task, microbatches: int) -> bool:
         return False
 
 
+@torch.no_grad()
 def _is_mean_over_samples(task: Task, model: nn.Sequential, microbatches: int) -> bool:
     """Whether running a whole batch at once equals running its micro-batches and averaging their losses by size.
 
     An ensemble relies on that. It is tested on the first batch.
     """
-    inputs, targets = task.batches(1, 0)[0]
-    with torch.no_grad():
-        output = inputs
-        for layer in model:
-            if not isinstance(output, torch.Tensor) or len(output) != len(inputs):
-                return False
-            in_parts = torch.cat([layer(x.clone()) for x in output.tensor_split(microbatches)])
-            output = layer(output)
-            if in_parts.shape != output.shape or not torch.allclose(in_parts, output, rtol=1e-3, atol=1e-4):
-                return False  # the layer mixes samples
-        parts = zip(output.tensor_split(microbatches), targets.tensor_split(microbatches), strict=True)
-        weighted = sum(len(part) * float(task.loss_fn(part, target)) for part, target in parts) / len(output)
-        whole = float(task.loss_fn(output, targets))
+    x, targets = task.batches(1, 0)[0]
     # Ignored targets would give each seed's micro-batches different loss weights.
-    return math.isclose(weighted, whole, rel_tol=1e-5) and not (targets == IGNORED_TARGET).any()
+    if microbatches > len(targets) or IGNORED_TARGET in targets:
+        return False
+    for layer in model:
+        if not isinstance(x, torch.Tensor) or len(x) != len(targets):
+            return False
+        in_parts = torch.cat([layer(part.clone()) for part in x.tensor_split(microbatches)])
+        x = layer(x)
+        if in_parts.shape != x.shape or not torch.allclose(in_parts, x, rtol=1e-3, atol=1e-4):
+            return False  # the layer mixes samples
+    parts = zip(x.tensor_split(microbatches), targets.tensor_split(microbatches), strict=True)
+    weighted = sum(len(output) * task.loss_fn(output, target).item() for output, target in parts) / len(x)
+    return math.isclose(weighted, task.loss_fn(x, targets), rel_tol=1e-5)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import IterableDataset, Subset, default_collate
+from torch.utils.data import IterableDataset, default_collate, random_split
 
 from mini_lib.course.data import Batches, Examples, accuracy, batches, fashion_mnist
 from mini_lib.course.device import Device, pick_device
@@ -157,7 +157,7 @@ def make_task(
             return made if type(made) is nn.Sequential else layers_by_module(made, example.inputs)
 
     def remake(tuning: bool) -> Task:
-        trained, tested = _hold_out(train_set) if tuning else (train_set, test_set)
+        tested, trained = _hold_out(train_set) if tuning else (test_set, train_set)
         return make_task(
             make_model, trained, tested, loss_fn, min(batch_size, len(trained)), device=chosen_device
         )
@@ -207,12 +207,11 @@ def _collate(dataset: Any, indices: Sequence[int], seed: int, device: torch.devi
     return map_tensors(lambda tensor: tensor.to(device), Examples(inputs, targets))
 
 
-def _hold_out(dataset: Any) -> tuple[Any, Any]:
-    """Split off some samples for tuning. They are drawn at random, since a dataset may be sorted by class."""
+def _hold_out(dataset: Any) -> list[Any]:
+    """Some samples for tuning, and the rest. They are drawn at random, since a dataset may be sorted by class."""
+    count = min(HELD_OUT, len(dataset) // 5)
     with seeded(0):
-        order = torch.randperm(len(dataset)).tolist()
-    count = min(HELD_OUT, len(order) // 5)
-    return Subset(dataset, order[count:]), Subset(dataset, order[:count])
+        return random_split(dataset, [count, len(dataset) - count])
 
 
 def split_tokens(tokens: Tensor, tuning: bool) -> tuple[Tensor, Tensor]:

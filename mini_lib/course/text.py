@@ -1,14 +1,13 @@
-"""Text to train on: where it comes from, its tokens and batches, the loss, and sampling (chapter 14)."""
+"""Text to train on: where it comes from, its tokens and batches, and the loss."""
 
 import codecs
-import math
 import operator
 import os
 import re
 import string
 import unicodedata
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from mini_lib.course.arguments import require_integers
 from mini_lib.course.data import Batches, Examples
-from mini_lib.pipeline.evaluation import evaluating
 
-MAX_FILE_BYTES = 20_000_000
+MIN_CHARACTERS, MAX_FILE_BYTES = 1000, 20_000_000
 DOCUMENTS = {b"%PDF-": "a PDF", b"{\\rtf": "rich text", b"PK\x03\x04": "a zip archive or an office document"}
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x1f]")
 SAVE_AS_TEXT = "Save it as plain text in UTF-8."
@@ -39,7 +36,7 @@ def python_help_text() -> str:
     return "\n".join(topics[name] for name in sorted(topics))
 
 
-def read_text(path: str | os.PathLike[str], min_characters: int = 1000, encoding: str | None = None) -> str:
+def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
     """The text of a file of up to 20 MB, with plain newlines. Its encoding is detected unless one is given.
 
     A file that is missing, empty, binary, damaged, too short or too big raises a `ValueError` that says so.
@@ -55,12 +52,9 @@ def read_text(path: str | os.PathLike[str], min_characters: int = 1000, encoding
     text = _decode(file, encoding).removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z
     text = re.sub(r"\r{1,2}\n|[\r\x85\u2028\u2029]", "\n", text)
     text = unicodedata.normalize("NFC", re.sub("[\0\ufeff]", "", text))
-    if not text.strip():
-        raise ValueError(f"{file} is empty. Give a file with at least {min_characters:,} characters of text.")
-    if len(text) < min_characters:
-        raise ValueError(
-            f"{file} is too short: it has {len(text):,} characters. Give at least {min_characters:,}."
-        )
+    if not text.strip() or len(text) < MIN_CHARACTERS:
+        found = f"too short: it has {len(text):,} characters" if text.strip() else "empty"
+        raise ValueError(f"{file} is {found}. Give at least {MIN_CHARACTERS:,} characters of text.")
     return text
 
 
@@ -121,27 +115,18 @@ class Vocabulary:
     """Numbers the distinct characters of a text.
 
     >>> vocabulary = Vocabulary("banana")
-    >>> len(vocabulary), vocabulary.encode("nab"), vocabulary.decode([1, 0, 2])
-    (3, tensor([2, 0, 1]), 'ban')
+    >>> len(vocabulary), vocabulary.encode("nab")
+    (3, tensor([2, 0, 1]))
     """
 
     def __init__(self, text: str) -> None:
-        if not text:
-            raise ValueError("text is empty. A vocabulary needs at least one character.")
-        self.characters = "".join(sorted(set(text)))
-        self._tokens = {character: token for token, character in enumerate(self.characters)}
+        self._tokens = {character: token for token, character in enumerate(sorted(set(text)))}
 
     def __len__(self) -> int:
-        return len(self.characters)
+        return len(self._tokens)
 
     def encode(self, text: str) -> Tensor:
-        unknown = "".join(sorted(set(text) - self._tokens.keys()))
-        if unknown:
-            raise ValueError(f"text has characters that the vocabulary lacks: {unknown[:20]!r}. Remove them.")
-        return torch.from_numpy(np.fromiter(map(self._tokens.__getitem__, text), np.int64, len(text)))
-
-    def decode(self, tokens: Tensor | Iterable[int]) -> str:
-        return "".join(self.characters[token] for token in tokens)
+        return torch.from_numpy(np.fromiter(map(self._tokens.__getitem__, text), np.int64))
 
 
 def tokenize_in_pieces(
@@ -173,10 +158,8 @@ def tokenize_in_pieces(
     return torch.from_numpy(np.array(tokens))
 
 
-def token_batches(
-    tokens: Tensor, batch_size: int, context: int, steps: int, seed: int = 0, *, start: int = 0
-) -> Batches:
-    """The batches numbered `start` to `steps - 1`, of random windows whose targets lie one token later.
+def token_batches(tokens: Tensor, batch_size: int, context: int, steps: int, seed: int = 0) -> Batches:
+    """A batch for each of `steps` steps, of random windows whose targets lie one token later.
 
     A batch depends on the seed and on its number alone, never on torch's global generator.
 
@@ -184,8 +167,6 @@ def token_batches(
     >>> inputs.shape, torch.equal(targets, inputs + 1)
     (torch.Size([2, 8]), True)
     """
-    require_integers(1, batch_size=batch_size, context=context)
-    require_integers(0, steps=steps, seed=seed, start=start)
     if len(tokens) <= context:
         raise ValueError(f"{len(tokens)} tokens are too few for context={context}. Give a longer text.")
     windows = tokens.unfold(0, context + 1, 1)
@@ -195,7 +176,7 @@ def token_batches(
         chosen = torch.from_numpy(offsets).to(tokens.device)
         return Examples(windows[chosen, :-1], windows[chosen, 1:])
 
-    return Batches(batch_at, range(start, steps))
+    return Batches(batch_at, range(steps))
 
 
 def scores_of(output: Any) -> Tensor:
@@ -206,49 +187,3 @@ def scores_of(output: Any) -> Tensor:
 def next_token_loss(output: Any, target: Tensor) -> Tensor:
     """The mean cross-entropy of scores (batch, position, token) against targets (batch, position)."""
     return F.cross_entropy(scores_of(output).flatten(0, -2), target.flatten())
-
-
-def generate(
-    model: nn.Module,
-    prompt: Tensor,
-    length: int,
-    *,
-    context: int,
-    temperature: float = 0.8,
-    seed: int = 0,
-    top: int | None = None,
-) -> Tensor:
-    """`prompt` followed by `length` tokens drawn from `model`, which sees the last `context` of them.
-
-    The model maps tokens (1, position) to scores (1, position, token). At temperature 0, the best one wins.
-    With `top`, only that many of the best can be drawn.
-    """
-    require_integers(0, length=length, seed=seed)
-    require_integers(1, context=context)
-    if prompt.dim() != 1 or len(prompt) == 0:
-        raise ValueError(
-            f"prompt must be a vector of one or more tokens, not of shape {tuple(prompt.shape)}."
-        )
-    if not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature must be 0 or more, not {temperature!r}.")
-    device = next(model.parameters(), prompt).device
-    generator = torch.Generator().manual_seed(seed)
-    tokens = prompt.cpu()
-    with evaluating(model):
-        for _ in range(length):
-            scores = scores_of(model(tokens[None, -context:].to(device)))[0, -1].float().cpu()
-            if top is not None and top < len(scores):
-                scores = scores.masked_fill(scores < scores.topk(top).values[-1], -math.inf)
-            tokens = torch.cat([tokens, _draw(scores, temperature, generator)])
-    return tokens
-
-
-def _draw(scores: Tensor, temperature: float, generator: torch.Generator) -> Tensor:
-    """Sample one token from the logits `scores`."""
-    if not scores.max().isfinite():
-        raise ValueError(
-            "The model's scores are not finite, so its training diverged. Lower the learning rate."
-        )
-    if temperature == 0:
-        return scores.argmax(0, keepdim=True)
-    return torch.multinomial(((scores - scores.max()) / temperature).softmax(0), 1, generator=generator)

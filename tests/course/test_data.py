@@ -89,7 +89,7 @@ def test_the_script_cuts_the_first_samples_into_an_archive_that_loads(tmp_path, 
 
 def samples_of(steps, seed=0, start=0):
     samples = torch.arange(22)
-    made = list(batches(samples, -samples, 5, steps, seed, start=start))
+    made = list(batches(samples, -samples, 5, steps, seed)[start:])
     assert all(torch.equal(inputs, -targets) for inputs, targets in made)
     return [inputs.tolist() for inputs, _ in made]
 
@@ -114,12 +114,12 @@ def test_a_resumed_run_gets_the_batches_that_it_would_have_got(start):
 
 
 def test_batches_can_be_sliced_as_a_list_can():
-    made = batches(torch.arange(8), torch.arange(8), 2, steps=9, start=2)
+    made = batches(torch.arange(8), torch.arange(8), 2, steps=9)[2:]
     assert [y.tolist() for _, y in made[1:-1:2]] == [y.tolist() for _, y in list(made)[1:-1:2]]
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("batch_size", 0), ("batch_size", 9), ("steps", 2.5), ("seed", -1), ("start", -1)]
+    ("name", "value"), [("batch_size", 0), ("batch_size", 9), ("steps", 2.5), ("seed", -1)]
 )
 def test_batches_names_a_bad_argument(name, value):
     with pytest.raises(ValueError, match=f"^{name} must"):

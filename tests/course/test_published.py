@@ -19,6 +19,9 @@ def test_a_run_that_was_left_out_of_the_fit_is_predicted_and_fits(name):
 def test_only_the_smallest_runs_are_fitted_and_they_alone_give_the_efficiency():
     assert FITTED == ["Korthikanti 22B, full", "Korthikanti 22B, selective", "Llama 3, 8K GPUs"]
     for names in (FITTED[:2], FITTED[2:]):
+        alike = [run for run in RUNS.values() if run.cluster == RUNS[names[0]].cluster]
+        fewest = min(run.strategy.gpus for run in alike)
+        assert [run.name for run in alike if run.strategy.gpus == fewest] == names
         halved = [replace(RUNS[name], seconds=2 * RUNS[name].seconds) for name in names]
         assert fit(halved).efficiency == pytest.approx(halved[0].cluster.efficiency / 2)
 

@@ -11,7 +11,8 @@ import torch
 from benchmarks import accuracy
 from benchmarks.accuracy import FASHION, TEXT, TRIALS
 from benchmarks.hill_climbing import MOMENTA, climb
-from mini_lib.course.ledger import STUDIES, Key, add_run, read_runs
+from benchmarks.resumable import add_run
+from mini_lib.course.ledger import STUDIES, read_runs, recorded_study
 from mini_lib.course.recipe import pipeline_times
 from mini_lib.course.settings import Settings
 from mini_lib.course.sweep import sweep
@@ -55,14 +56,16 @@ def test_a_climb_finds_the_bottom_of_a_bowl_and_spends_exactly_its_budget(seed):
 
 def test_a_ledger_of_version_1_opens_and_is_written_the_same(tmp_path):
     stored, again = Path(__file__).with_name("ledger_v1.jsonl"), tmp_path / "again.jsonl"
-    ((key, run),) = read_runs(stored).items()
-    assert key == Key("Toy", Settings("muon", "prediction", 4, 0.01, 0.8, 20, 3, 2))
+    (run,) = read_runs(stored, "Toy")
+    assert run.settings == Settings("muon", "prediction", 4, 0.01, 0.8, 20, 3, 2) and not read_runs(
+        stored, "Other"
+    )
     assert (run.steps, run.accuracies, run.scored_losses) == ((10, 20), (0.5, 0.75), (1.25, math.inf))
-    add_run(again, key, run)
+    add_run(again, "Toy", run)
     assert again.read_text() == stored.read_text()
     again.write_text(stored.read_text().replace('"version":1', '"version":2'))
     with pytest.raises(ValueError, match="newer mini_lib"):
-        read_runs(again)
+        read_runs(again, "Toy")
 
 
 @pytest.fixture
@@ -116,5 +119,7 @@ def test_the_pages_example_has_the_winners_settings(from_the_record):
 def test_a_recorded_run_can_be_trained_again():
     settings = Settings("muon", "prediction", rate=0.01, momentum=0.8, microbatches=8)
     (run,) = sweep([settings], FASHION.task(tuning=True))
-    kept = read_runs(STUDIES / "accuracy.jsonl")[Key("Fashion-MNIST, held out", settings)]
+    (kept,) = (
+        run for run in recorded_study("accuracy", "Fashion-MNIST, held out") if run.settings == settings
+    )
     assert (run.loss, run.accuracy) == pytest.approx((kept.loss, kept.accuracy), abs=0.015)

@@ -7,7 +7,16 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mini_lib.course.recomputation import Plan, make_state, measure_memory, watch_memory, workload
+from mini_lib.course.measurements import deep_resnet, deep_transformer
+from mini_lib.course.models import seeded
+from mini_lib.course.recomputation import Plan, make_state, measure_memory, watch_memory
+
+CPU = torch.device("cpu")
+
+
+def workload(name="transformer", **size):
+    with seeded(0):
+        return deep_resnet(CPU, **size) if name == "resnet" else deep_transformer(CPU, **size).build(CPU)
 
 
 @pytest.mark.parametrize(("batch_size", "low", "high"), [(16, 3, 10), (1, 0, 0.5)])

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu_record import GpuRecord
 from mini_lib.course import recorded_gpu
 from mini_lib.course.measurements import MEASUREMENTS, Measurement
-from mini_lib.course.recorded_gpu import RECORDED, GpuRecord, compare_with_recorded
+from mini_lib.course.recorded_gpu import RECORDED, compare_with_recorded
 from scripts import record_gpu
 
 # Its figures are made up. It is here for its format.

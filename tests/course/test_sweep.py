@@ -69,7 +69,9 @@ def test_microbatches_are_batched_and_equal_pipeline(task, method, only_batched)
     draw = random.Random(method)
     runs = [
         Settings(optimizer, method, stages, rate, steps=5, seed=seed, microbatches=microbatches)
-        for optimizer, microbatches, stages in zip(draw.sample(OPTIMIZERS, 2), (3, 5), (8, 4), strict=True)
+        for optimizer, microbatches, stages in zip(
+            draw.sample(list(OPTIMIZERS), 2), (3, 5), (8, 4), strict=True
+        )
         for seed, rate in enumerate((0.02, 0.003))
     ]
     for run in sweep(runs, task):
@@ -123,6 +125,7 @@ def tied():
         lambda: nn.Linear(12, 12).requires_grad_(False),
         lambda: Branching(12, 12),
         tied,
+        lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(12, 12)),
         lambda: nn.Sequential(nn.Unflatten(1, (2, 6)), nn.Conv1d(2, 2, 3, padding=1), nn.Flatten()),
     ],
 )
