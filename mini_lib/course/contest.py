@@ -89,9 +89,11 @@ class Contest:
             if not all(run.finished for run in result.all_runs):
                 return result
             for trial, runs in by_trial.items():
-                result.trials[trial] = self.metric.sign * fmean(map(self.metric.final, runs))
-                if _first_error(runs):
-                    result.trials[trial], result.trial_errors[trial] = -math.inf, _first_error(runs)
+                error = _first_error(runs)
+                if error:
+                    result.trials[trial], result.trial_errors[trial] = -math.inf, error
+                else:
+                    result.trials[trial] = self.metric.sign * fmean(map(self.metric.final, runs))
         chosen = Trial(contender.rate, contender.momenta[0]) if contender.rate else best_trial(result.trials)
         if chosen in result.trial_errors:  # the best trial has raised, so none has worked
             result.problem = result.trial_errors[chosen]

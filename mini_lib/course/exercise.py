@@ -83,13 +83,13 @@ def require_close(actual: Any, expected: Any, what: str, *, tolerance: float = 1
         got.shape == wanted.shape,
         f"{what} should have the shape {tuple(wanted.shape)}, and has {tuple(got.shape)}.",
     )
-    if not torch.allclose(got, wanted, rtol=tolerance, atol=tolerance):
-        if wanted.numel() == 1:
-            raise WrongAnswer(
-                f"{what} should be {wanted.item():.7g}, and is {got.item():.7g}. {hint}".strip()
-            )
+    if torch.allclose(got, wanted, rtol=tolerance, atol=tolerance):
+        return
+    if wanted.numel() == 1:
+        fault = f"should be {wanted.item():.7g}, and is {got.item():.7g}"
+    else:
         fault = "contains NaN" if got.isnan().any() else f"is off by up to {(got - wanted).abs().max():.3g}"
-        raise WrongAnswer(f"{what} {fault}. {hint}".strip())
+    raise WrongAnswer(f"{what} {fault}. {hint}".strip())
 
 
 def as_number(answer: Any, said: str, whole: bool = False) -> float:

@@ -1,4 +1,4 @@
-"""The experiments on recomputation: what a training step holds, and what holding less costs."""
+"""Measure what a training step holds in memory, with some of the model's blocks recomputed or with none."""
 
 import dataclasses
 import time
