@@ -30,9 +30,8 @@ FIRST_TUNING_SEED = 100  # far above the seeds that are compared, so that tuning
 
 Work = Generator[bool, None, None]  # yields after each update: whether there is something new to show
 
-RUNS: dict[
-    Hashable, Progress
-] = {}  # by `Contest._key`. One that raised is tried again whenever training starts.
+# By `Contest._key`. A run that raised is tried again whenever training starts.
+RUNS: dict[Hashable, Progress] = {}
 
 
 class Contest:

@@ -105,7 +105,7 @@ def _can_batch(task: Task, microbatches: int) -> bool:
     model = task.model(0)
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     with_repeats = list(model.named_parameters(remove_duplicate=False))
-    if list(model.buffers()) or len(trainable) < len(with_repeats):
+    if list(model.buffers()) or len(trainable) < len(with_repeats):  # a weight is frozen, or tied
         return False
     try:
         next(Ensemble([Settings("sgd", "stale", 1, microbatches=microbatches)], task).train_until(1))
