@@ -95,7 +95,7 @@ def race(field: Field) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
     # The cap is DualPipeV's memory.
     field.add_ours("searched", search_schedule(4, 2, MICROBATCHES, costs, cap=2.5).schedule)
     losses["searched"] = field.contenders["searched"]()
-    for name in losses.keys() - ASYNCHRONOUS.keys():
+    for name in losses.keys() - ASYNCHRONOUS:
         torch.testing.assert_close(losses[name], losses["1F1B"], rtol=1e-4, atol=0)
     calls = interleave(field.contenders, ROUNDS, "cpu")  # each waits for its own losses
     return {name: field.steps[name][-len(own) :] for name, own in calls.items()}, calls
@@ -112,7 +112,7 @@ def run(device: torch.device) -> Iterator[Row]:
         yield Row(f"{name} / torch's {kind}", ratios(steps[name], steps[kind]), at_most=1.0)
     ours, theirs = (
         min(names, key=lambda name: median(steps[name]))
-        for names in (field.schedules.keys() - ASYNCHRONOUS.keys(), steps.keys() - field.schedules.keys())
+        for names in (field.schedules.keys() - ASYNCHRONOUS, steps.keys() - field.schedules.keys())
     )
     yield Row(
         f"Our best exact, {ours} / torch's best, {theirs}", ratios(steps[ours], steps[theirs]), at_most=0.95

@@ -1,7 +1,7 @@
 """Measure one layer: its passes, and its optimizer's step. Sizes are in bytes, and times in seconds."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,13 @@ class Split(NamedTuple):
     weight_growth: int  # the weights' gradients, less what the second half frees
 
 
+class Backward(NamedTuple):
+    """The memory of a whole backward pass."""
+
+    peak: int  # with the new gradients
+    accumulating_peak: int  # the same, when each is added to an older one at once
+
+
 class Passes(NamedTuple):
     """The time and memory of one micro-batch's forward and backward. The peaks leave the weights out."""
 
@@ -45,12 +52,9 @@ class Passes(NamedTuple):
     transparent: bool  # whether it only passes its input on, so that its backward allocates nothing
     forward_peak: int
     bare_forward_peak: int  # of a forward that saves nothing, because it will be recomputed
-    backward_peak: int  # with the new gradients
-    accumulating_peak: int  # the same, when each is added to an older one at once
+    as_last: Backward  # when the layer is the last of its stage
+    as_inner: Backward  # when it is not
     split: Split
-    # The two backward peaks again, for when the layer is not the last of its stage.
-    inner_backward_peak: int
-    inner_accumulating_peak: int
 
 
 class Update(NamedTuple):
@@ -65,10 +69,10 @@ class Update(NamedTuple):
 
 
 class Flow(NamedTuple):
-    """The input of a layer, and for each of its tensors whether an earlier layer has saved it for the backward."""
+    """The input of a layer, and the addresses of the storages that earlier layers have saved for the backward."""
 
     value: Any
-    saved: list[bool]
+    saved: Container[int] = ()
 
 
 def measure_passes(
@@ -81,107 +85,81 @@ def measure_passes(
     saved: dict[int, int] = {}
 
     def record_saved(tensor: Tensor) -> Tensor:
-        saved.update(_storages([tensor]))
+        saved.update(_storages(tensor))
         return tensor.detach()
 
-    layer.zero_grad()
-    leaves = map_tensors(_leaf, flow.value)
-    meter = _gradient_meter(layer, device)
-    with meter, saved_tensors_hooks(record_saved, lambda tensor: tensor):
-        inputs = map_tensors(Tensor.clone, leaves)
-        output = forward(inputs)
-    saved_earlier = _storages(
-        t for t, was_saved in zip(tensors_in(inputs), flow.saved, strict=True) if was_saved
-    )
-    given = _storages(tensors_in(inputs))
-    del inputs
-    for key in _storages([*layer.parameters(), *layer.buffers()]):
-        saved.pop(key, None)
-    forward_log, outputs = meter.log(), _storages(tensors_in(output))
-    arguments = _backward_arguments(output)
-    backward_peak, accumulating_peak = _backward_peaks(layer, meter, *arguments)
+    def new_meter() -> MemoryMeter:
+        layer.zero_grad()
+        return MemoryMeter(lambda: {"gradients": _gradients(layer)}, device)
 
-    layer.zero_grad()
-    inner_backward_peak, inner_accumulating_peak = _measure_inner_backward(layer, forward, flow.value, device)
-    layer.zero_grad()
+    with new_meter() as meter, saved_tensors_hooks(record_saved, lambda tensor: tensor):
+        inputs = map_tensors(_copy, flow.value)
+        output = forward(inputs)
+    originals, given, outputs = tensors_in(flow.value), _storages(inputs), _storages(output)
+    pairs = zip(originals, tensors_in(inputs), strict=True)
+    saved_earlier = _storages(
+        [copy for original, copy in pairs if _storage(original).data_ptr() in flow.saved]
+    )
+    del inputs, pairs
+    for address in _storages([*layer.parameters(), *layer.buffers()]):
+        saved.pop(address, None)
+    forward_peak, as_last = meter.log().peak, _measure_backward(layer, meter, output)
+
+    # In an inner layer only autograd holds the output and its gradient, and it frees each as soon as it can.
+    # The product stands for the next layer. The gradient of a bare sum would take no room.
+    with new_meter() as meter:
+        sums = [(root * 2).sum() for root in _needing_gradients(forward(map_tensors(_copy, flow.value)))]
+    as_inner = _measure_backward(layer, meter, sums)
+
+    with new_meter() as bare, saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
+        forward(map_tensors(_copy, flow.value))
     split = _measure_split(forward, flow.value, device)
     passes = Passes(
         *time_passes(forward, flow.value, [device], MOST_TIMINGS, ENOUGH_SECONDS),
-        input=sum(leaf.nbytes for leaf in tensors_in(leaves)),
-        input_gradient=sum(leaf.nbytes for leaf in tensors_in(leaves) if leaf.requires_grad),
+        input=_bytes(originals),
+        input_gradient=_bytes(_needing_gradients(originals)),
         output=sum(outputs.values()),
         saved=sum(saved.values()),
-        saved_twice=sum(size for key, size in saved.items() if key in saved_earlier),
-        unsaved_input=sum(size for key, size in given.items() if key not in saved | outputs),
-        transparent=not saved and _storages(arguments[0]).keys() <= given.keys(),
-        unsaved_output=sum(size for key, size in outputs.items() if key not in saved | saved_earlier),
-        forward_peak=forward_log.peak,
-        bare_forward_peak=_measure_bare_forward(forward, flow.value, device),
-        backward_peak=backward_peak,
-        accumulating_peak=accumulating_peak,
+        saved_twice=sum(saved[address] for address in saved.keys() & saved_earlier),
+        unsaved_input=sum(given[address] for address in given.keys() - saved - outputs.keys()),
+        unsaved_output=sum(outputs[address] for address in outputs.keys() - saved - saved_earlier.keys()),
+        transparent=not saved and _storages(_needing_gradients(output)).keys() <= given.keys(),
+        forward_peak=forward_peak,
+        bare_forward_peak=bare.log().peak,
+        as_last=as_last,
+        as_inner=as_inner,
         split=split,
-        inner_backward_peak=inner_backward_peak,
-        inner_accumulating_peak=inner_accumulating_peak,
     )
-    flags = [bool(_storages([tensor]).keys() & (saved | saved_earlier)) for tensor in tensors_in(output)]
-    return passes, Flow(map_tensors(_leaf, output), flags)
+    return passes, Flow(map_tensors(_leaf, output), saved | saved_earlier)
 
 
-def _gradient_meter(layer: nn.Module, device: torch.device) -> MemoryMeter:
-    return MemoryMeter(lambda: {"gradients": [weight.grad for weight in layer.parameters()]}, device)
-
-
-def _backward_peaks(
-    layer: nn.Module, meter: MemoryMeter, roots: list[Tensor], output_gradients: list[Tensor]
-) -> tuple[int, int]:
-    """Run a backward pass. Returns its peak, and its peak if each gradient were accumulated and freed at once."""
-    start = len(meter.log().times)
+def _measure_backward(layer: nn.Module, meter: MemoryMeter, output: Any) -> Backward:
+    """Measure the backward pass from `output`, with the meter that has seen its forward."""
+    roots, start = _needing_gradients(output), len(meter.log().times)
+    output_gradients = list(map(torch.ones_like, roots))
     with meter:
         torch.autograd.backward(roots, output_gradients)
     log = meter.log()
     peak = max(log.total[start:])
-    largest = max(_storages(weight.grad for weight in layer.parameters()).values(), default=0)
-    return peak, min(peak, max(log.by_kind["activations"][start:]) + largest)
-
-
-def _measure_inner_backward(
-    layer: nn.Module, forward: Callable[[Any], Any], value: Any, device: torch.device
-) -> tuple[int, int]:
-    """Measure the backward peaks of a layer that is not the last of its stage.
-
-    There only autograd holds the output and its gradient, and it frees each as soon as it can.
-    """
-    with _gradient_meter(layer, device) as meter:
-        output = forward(map_tensors(lambda tensor: _leaf(tensor).clone(), value))
-        # The product stands for the next layer. The gradient of a bare sum would take no room.
-        sums = [(tensor * 2).sum() for tensor in tensors_in(output) if tensor.requires_grad]
-        del output
-    return _backward_peaks(layer, meter, *_backward_arguments(sums))
-
-
-def _measure_bare_forward(forward: Callable[[Any], Any], value: Any, device: torch.device) -> int:
-    """Measure the peak of a forward that saves nothing for the backward."""
-    with MemoryMeter(dict, device) as meter, saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
-        forward(map_tensors(Tensor.clone, value))
-    return meter.log().peak
+    largest = max(_storages(_gradients(layer)).values(), default=0)
+    return Backward(peak, min(peak, max(log.by_kind["activations"][start:]) + largest))
 
 
 def _measure_split(forward: Callable[[Any], Any], value: Any, device: torch.device) -> Split:
     """Measure the two halves of a split backward pass."""
-    leaves, meter = map_tensors(_leaf, value), MemoryMeter(dict, device)
-    needing_gradients = [leaf for leaf in tensors_in(leaves) if leaf.requires_grad]
-    with meter:
+    leaves = map_tensors(_leaf, value)
+    with MemoryMeter(dict, device) as meter:
         output = forward(map_tensors(Tensor.clone, leaves))
-    first = len(meter.log().times) - 1
-    roots, output_gradients = _backward_arguments(output)
-    watched = [(weakref.ref(gradient.untyped_storage()), gradient.nbytes) for gradient in output_gradients]
+    first, roots = len(meter.log().times) - 1, _needing_gradients(output)
+    output_gradients = list(map(torch.ones_like, roots))
+    watched = weakref.WeakSet(map(_storage, output_gradients))
     with meter:
-        deferred = split_backward(roots, output_gradients, needing_gradients)
-        for leaf in needing_gradients:
+        deferred = split_backward(roots, output_gradients, _needing_gradients(leaves))
+        for leaf in tensors_in(leaves):
             leaf.grad = None
     second = len(meter.log().times) - 1
     del output_gradients
-    output_fork = sum(size for alive, size in watched if alive() is not None)
+    output_fork = sum(storage.nbytes() for storage in watched)
     with meter:
         deferred()
     held = meter.log().total
@@ -207,8 +185,8 @@ def measure_update(weights: Sequence[Tensor], make: MakeOptimizer, device: torch
         per_byte = (many.scratch - few.scratch) / (2 * _miniature(template).nbytes)
         update = _step(weights, make, device)
         return update._replace(
-            state=update.state + sum(weight.nbytes for weight in masters.weights),
-            scratch_kept=min(update.scratch, per_byte * sum(weight.nbytes for weight in weights)),
+            state=update.state + _bytes(masters.weights),
+            scratch_kept=min(update.scratch, per_byte * _bytes(weights)),
         )
 
 
@@ -224,13 +202,13 @@ def _step(weights: Sequence[Tensor], make: MakeOptimizer, device: torch.device) 
         with remedy_scratch, optimizer.stale(copies):
             for weight, gradient in zip(weights, gradients, strict=True):
                 weight.grad = gradient
-    penalties = sum(_storages(tensors_in(getattr(optimizer, "penalties", None))).values())
+    penalties = sum(_storages(getattr(optimizer, "penalties", None)).values())
     with MemoryMeter(dict, device) as meter:
         optimizer.step()
     start = now(device)
     optimizer.step()
     seconds = now(device) - start
-    state = sum(_storages(tensors_in(optimizer.state_dict())).values())
+    state = sum(_storages(optimizer.state_dict()).values())
     return Update(seconds, state, meter.log().peak, 0, remedy_scratch.log().peak, penalties)
 
 
@@ -242,17 +220,31 @@ def _miniature(weight: Tensor) -> Tensor:
     return small
 
 
-def _backward_arguments(output: Any) -> tuple[list[Tensor], list[Tensor]]:
-    """The tensors of `output` that a backward pass starts from, and a gradient for each."""
-    roots = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
-    return roots, [torch.ones_like(root) for root in roots]
+def _needing_gradients(value: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(value) if tensor.requires_grad]
+
+
+def _gradients(layer: nn.Module) -> list[Tensor | None]:
+    return [weight.grad for weight in layer.parameters()]
 
 
 def _leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-def _storages(tensors: Iterable[Tensor | None]) -> dict[int, int]:
-    """The size of each storage by its address, so that views count once."""
-    storages = [(t._values() if t.is_sparse else t).untyped_storage() for t in tensors if t is not None]
-    return {storage.data_ptr(): storage.nbytes() for storage in storages}
+def _copy(tensor: Tensor) -> Tensor:
+    """A copy with a graph of its own, which a layer may change in place."""
+    return _leaf(tensor).clone()
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _storage(tensor: Tensor) -> torch.UntypedStorage:
+    return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
+
+
+def _storages(value: Any) -> dict[int, int]:
+    """The size of each storage in a nested value, by its address, so that views count once."""
+    return {storage.data_ptr(): storage.nbytes() for storage in map(_storage, tensors_in(value))}

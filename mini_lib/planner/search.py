@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from mini_lib.checks import check_choice, check_count, check_positive
 from mini_lib.memory import KINDS
 from mini_lib.pipeline.backends.placement import BACKENDS
 from mini_lib.planner.moments import moments, recomputed_forwards
-from mini_lib.planner.parts import Setting
+from mini_lib.planner.parts import Parts, Setting
 from mini_lib.planner.profile import Profile
 from mini_lib.schedule import SCHEDULES, Costs, Schedule, make_schedule, simulate
 from mini_lib.schedule.named import read_name, stages_for
@@ -58,7 +58,8 @@ def predict_plan(
         raise ValueError(f"stages must list the layers in each stage, {layer_count} in all; got {stages!r}.")
     read_name(schedule)
     check_choice("(microbatches, autocast) for this profile:", setting, profile.settings)
-    return _Candidate(profile, schedule, len(stages), setting, recompute, backend, bandwidth).plan(stages)
+    candidate = _Candidate(profile, schedule, len(stages), setting, recompute, backend, bandwidth)
+    return candidate.plan(cuts=[0, *accumulate(stages)])
 
 
 def pick_plan(
@@ -99,26 +100,18 @@ def pick_plan(
             f"workers={workers} needs more stages than the model has layers, {len(profile.layers)}. Use fewer."
         )
 
-    fitting = []
-    for position, candidate in enumerate(candidates):
-        times = candidate.times().masked_fill(candidate.required_budgets() > budget, math.inf)
-        slowest_stage, stages = _best_cuts(times)
-        if slowest_stage < math.inf:
-            fitting.append((max(candidate.sum_by_worker(_entries(times, stages))), position, stages))
-    if not fitting:
-        raise ValueError(_explain_too_big(profile, candidates, budget))
-
     ranked, fastest = [], math.inf
-    for busiest_worker, position, stages in sorted(fitting):
-        # No plan is faster than its busiest worker, so skip the simulation.
-        if busiest_worker > fastest * TIE:
-            break
-        candidate = candidates[position]
-        plan = candidate.plan(stages)
-        fastest = min(fastest, plan.seconds)
-        ranked.append(
-            (candidate.name not in SIMPLE, max(candidate.sum_by_worker(plan.peaks)), position, plan)
-        )
+    for position, candidate in enumerate(candidates):
+        times = candidate.times().masked_fill(candidate.budgets() > budget, math.inf)
+        slowest_stage, cuts = _best_cuts(times)
+        # No plan is faster than its slowest stage, so one that cannot win needs no simulation.
+        if slowest_stage < fastest * TIE:
+            plan = candidate.plan(cuts)
+            fastest = min(fastest, plan.seconds)
+            is_complex = plan.arguments["schedule"] not in SIMPLE
+            ranked.append((is_complex, max(candidate.on_same_device(plan.peaks)), position, plan))
+    if not ranked:
+        raise ValueError(_explain_too_big(profile, candidates, budget))
     return next(plan for *_, plan in sorted(ranked) if plan.seconds <= fastest * TIE)
 
 
@@ -126,6 +119,7 @@ class _Candidate:
     """All the choices of a plan except its cuts.
 
     Its tables are indexed by [stage, start, end]: the value for that stage if it had the layers start to end - 1.
+    A list of `cuts` has the first layer of each stage, and then the number of layers.
     """
 
     def __init__(
@@ -149,111 +143,85 @@ class _Candidate:
         }
         if backend != "local":  # the default is left out, so that a caller can still add a backend
             self.arguments["backend"] = backend
-        self.name, self.bandwidth = name, bandwidth
-        self.parts, self.sizes = profile.parts, profile.tables[setting]  # sizes[part, start, end]
+        self.bandwidth, self.sizes = bandwidth, profile.tables[setting]
         self.schedule, self.counts, self.recomputed = _walk_schedule(
-            name, stages, microbatches, recompute, backend == "local", self.parts
+            name, stages, microbatches, recompute, backend == "local"
         )
 
     def times(self) -> Tensor:
         """The table of the seconds that a stage works in each update."""
-        seconds = dict(zip(self.parts, self.sizes, strict=True))
-        forwards = 1 + self.sizes.new_tensor(self.recomputed)[:, None, None]
-        per_microbatch = forwards * seconds["forward seconds"] + seconds["backward seconds"]
-        return self.schedule.microbatches * per_microbatch + seconds["step seconds"]
+        parts = Parts(*self.sizes.unbind(-1))
+        per_microbatch = (1 + self.recomputed[:, None, None]) * parts.forward_seconds + parts.backward_seconds
+        return self.schedule.microbatches * per_microbatch + parts.step_seconds
 
-    def required_budgets(self) -> Tensor:
+    def budgets(self) -> Tensor:
         """The table of the memory budget that a stage's device needs.
 
         Stages on one device divide its budget in proportion to their peaks at the fastest cuts. An even division
         would not do: under a V-shaped schedule, one of them holds far more than the other.
         """
-        peaks = torch.stack([torch.tensordot(counts, self.sizes, 1).amax(0) for counts in self.counts])
-        if self.schedule.workers == self.schedule.stages:
-            return peaks
-        _, fastest_cuts = _best_cuts(self.times())
-        by_stage = [max(peak, 1) for peak in _entries(peaks, fastest_cuts)]
-        by_worker = self.sum_by_worker(by_stage)
-        factors = [by_worker[worker] / by_stage[stage] for stage, worker in self.schedule.worker_of.items()]
-        return peaks * peaks.new_tensor(factors)[:, None, None]
+        peaks = torch.stack([(self.sizes @ counts.T).amax(-1) for counts in self.counts])
+        if self.schedule.workers < self.schedule.stages:
+            _, cuts = _best_cuts(self.times())
+            own = [max(float(table[span]), 1) for table, span in zip(peaks, pairwise(cuts), strict=True)]
+            for stage, total in enumerate(self.on_same_device(own)):
+                peaks[stage] *= total / own[stage]
+        return peaks
 
-    def sum_by_worker(self, by_stage: Sequence[float]) -> list[float]:
-        """Add up the values of each worker's stages."""
-        totals = [0.0] * self.schedule.workers
-        for stage, worker in self.schedule.worker_of.items():
-            totals[worker] += by_stage[stage]
-        return totals
+    def on_same_device(self, peaks: Sequence[float]) -> list[float]:
+        """For each stage, the sum of its peak and those of the other stages on its device."""
+        neighbours = map(self.schedule.stages_of, self.schedule.worker_of.values())
+        return [sum(peaks[stage] for stage in stages) for stages in neighbours]
 
-    def plan(self, stages: Sequence[int]) -> Plan:
-        """The plan that has these numbers of layers in its stages."""
-        parts, memory = [], []
-        for counts, (start, end) in zip(self.counts, _layer_ranges(stages), strict=True):
-            sizes = self.sizes[:, start, end]
-            counts_at_peak = counts[(counts @ sizes).argmax()]
-            parts.append(self._by_name(sizes))
-            memory.append(_divide_into_kinds(self._by_name(counts_at_peak), parts[-1]))
+    def plan(self, cuts: list[int]) -> Plan:
+        """The plan that has these cuts."""
+        sizes = self.sizes[cuts[:-1], cuts[1:]]
+        parts = Parts(*sizes.T)
+        # A stage that trains nothing has nothing to defer, and stage 0 has no input gradient to compute.
+        weight_share = 0.5 * (parts.largest_gradient > 0)
+        weight_share[0] = 1
         costs = Costs(
-            forward=[part["forward seconds"] for part in parts],
-            backward=[
-                part["backward seconds"] + recomputed * part["forward seconds"]
-                for part, recomputed in zip(parts, self.recomputed, strict=True)
-            ],
-            step=[part["step seconds"] for part in parts],
-            transfer=[part["output"] / self.bandwidth for part in parts],
-            # Stage 0 has no input gradient to compute, and a stage that trains nothing has nothing to defer.
-            weight_share=[1.0] + [0.5 if part["largest gradient"] else 0.0 for part in parts[1:]],
+            forward=parts.forward_seconds,
+            backward=parts.backward_seconds + self.recomputed * parts.forward_seconds,
+            step=parts.step_seconds,
+            transfer=parts.output / self.bandwidth,
+            weight_share=weight_share,
         )
         return Plan(
-            {"stages": list(stages), **self.arguments}, memory, _seconds_per_update(self.schedule, costs)
+            {"stages": [end - start for start, end in pairwise(cuts)], **self.arguments},
+            list(map(_peak_by_kind, self.counts, sizes)),
+            _seconds_per_update(self.schedule, costs),
         )
-
-    def _by_name(self, values: Tensor) -> dict[str, float]:
-        return dict(zip(self.parts, values.tolist(), strict=True))
 
 
 @lru_cache(maxsize=1024)
 def _walk_schedule(
-    name: str, stages: int, microbatches: int, recompute: bool, local: bool, parts: tuple[str, ...]
-) -> tuple[Schedule, list[Tensor], list[float]]:
+    name: str, stages: int, microbatches: int, recompute: bool, local: bool
+) -> tuple[Schedule, list[Tensor], Tensor]:
     """Work out all that follows from the schedule, whatever the model.
 
-    Returns the schedule and two lists by stage: how many of each part the stage holds at each moment, of shape
+    Returns the schedule, and two things for each stage: how many of each part it holds at each moment, of shape
     (moments, parts), and the fraction of its forwards that are recomputed.
     """
     schedule = make_schedule(name, stages, microbatches)
-    recomputed = recomputed_forwards(schedule) if recompute else set()
-    counts = []
-    for stage_moments in moments(schedule, recomputed, local):
-        distinct = {tuple(moment[part] for part in parts) for moment in stage_moments}
-        counts.append(torch.tensor(sorted(distinct), dtype=torch.float64, device="cpu"))
-    by_stage = Counter(stage for stage, _ in recomputed)
-    return schedule, counts, [by_stage[stage] / microbatches for stage in range(stages)]
+    recomputed = [recomputed_forwards(schedule, stage) if recompute else set() for stage in range(stages)]
+    tensor = partial(torch.tensor, dtype=torch.float64, device="cpu")
+    counts = [tensor(sorted(found)) for found in moments(schedule, recomputed, local)]
+    return schedule, counts, tensor(list(map(len, recomputed))) / microbatches
 
 
 def _best_cuts(costs: Tensor) -> tuple[float, list[int]]:
     """Choose the cuts that minimise the largest of `costs[stage, start, end]`, by dynamic programming.
 
-    Returns that largest cost, and the number of layers in each stage.
+    Returns that largest cost, and the cuts.
     """
     costs = costs + torch.full_like(costs[0], math.inf).tril()  # no stage may be empty
-    best, starts = costs[0, 0], []  # best[end] is for the layers before `end`, in the stages so far
+    # For the stages so far, best[end] and cuts[end] are the answer for the layers before `end`.
+    best, cuts = costs[0, 0], [[0, end] for end in range(costs.size(2))]
     for cost in costs[1:]:
-        best, start = torch.maximum(best[:, None], cost).min(0)
-        starts.append(start)
-    cuts = [len(best) - 1]
-    for start in reversed(starts):
-        cuts.insert(0, int(start[cuts[0]]))
-    return float(best[-1]), [end - start for start, end in pairwise([0, *cuts])]
-
-
-def _entries(table: Tensor, stages: Sequence[int]) -> list[float]:
-    """Look up each stage's entry in a table by [stage, start, end], given the layers in each stage."""
-    return [float(table[stage, start, end]) for stage, (start, end) in enumerate(_layer_ranges(stages))]
-
-
-def _layer_ranges(stages: Sequence[int]) -> list[tuple[int, int]]:
-    """The (start, end) of each stage: its first layer, and the one after its last."""
-    return list(pairwise([0, *accumulate(stages)]))
+        best, starts = torch.maximum(best[:, None], cost).min(0)
+        cuts = [[*cuts[start], end] for end, start in enumerate(starts.tolist())]
+    return float(best[-1]), cuts[-1]
 
 
 def _seconds_per_update(schedule: Schedule, costs: Costs) -> float:
@@ -265,41 +233,38 @@ def _seconds_per_update(schedule: Schedule, costs: Costs) -> float:
     return (long - short) / batches
 
 
-def _divide_into_kinds(counts: dict[str, float], sizes: dict[str, float]) -> dict[str, int]:
-    """Divide a stage's peak into the memory meter's kinds, given the count and the size of each part.
+def _peak_by_kind(counts: Tensor, sizes: Tensor) -> dict[str, int]:
+    """Find a stage's peak, and divide it into the memory meter's kinds.
 
     Gradients get their full size where there is room. All that is left over counts as activations.
     """
-    peak = sum(counts[part] * size for part, size in sizes.items())
-    stash = sum(counts[part] * sizes[part] for part in sizes if part.endswith("stash"))
-    weights = sizes["weights"] + counts["borrowed weights"] * sizes["borrowed weights"]
-    rest = peak - weights - sizes["optimizer state"] - stash
-    gradients = min(
-        rest, sizes["gradients"] + max(1, counts["borrowed gradients"]) * sizes["borrowed gradients"]
-    )
-    kinds = [weights, gradients, sizes["optimizer state"], stash, rest - gradients]
+    size, held = Parts(*sizes.tolist()), Parts(*max((counts * sizes).tolist(), key=sum))
+    weights = held.weights + held.borrowed_weights
+    stash = held.stash + held.borrowed_stash + held.frozen_stash + held.lent_stash
+    rest = sum(held) - weights - held.optimizer_state - stash
+    gradients = min(rest, size.gradients + max(size.borrowed_gradients, held.borrowed_gradients))
+    kinds = [weights, gradients, held.optimizer_state, stash, rest - gradients]
     return dict(zip(KINDS, map(round, kinds), strict=True))
 
 
 def _explain_too_big(profile: Profile, candidates: list[_Candidate], budget: float) -> str:
     """The message for a budget that nothing fits. It describes the largest stage of the leanest plan."""
-    leanest = min(candidates, key=lambda candidate: _best_cuts(candidate.required_budgets())[0])
-    need, stages = _best_cuts(leanest.required_budgets())
-    plan = leanest.plan(stages)
+    leanest = min(candidates, key=lambda candidate: _best_cuts(candidate.budgets())[0])
+    need, cuts = _best_cuts(leanest.budgets())
+    plan = leanest.plan(cuts)
     worst = plan.peaks.index(max(plan.peaks))
-    start, end = _layer_ranges(stages)[worst]
-    names = [layer.name for layer in profile.layers[start:end]]
-    kinds = sorted(plan.memory[worst].items(), key=lambda item: -item[1])
-    fix = "use more workers" if len(names) > 1 else "break that layer up"
+    first, *others = profile.layers[cuts[worst] : cuts[worst + 1]]
+    kinds = Counter(plan.memory[worst]).most_common()
+    fix = "use more workers" if others else "break that layer up"
     if kinds[0][0] == "activations":
         fix += ", or try more micro-batches"
     else:
         fix += ", freeze weights, or use an optimizer with less state"
-    layers = f"{names[0]} to {names[-1]}" if len(names) > 1 else f"{names[0]} alone"
+    extent = f"to {others[-1].name}" if others else "alone"
     sizes = ", ".join(f"{kind} {_format_bytes(size)}" for kind, size in kinds if size)
     return (
         f"No plan fits budget={_format_bytes(budget)}. The leanest needs {_format_bytes(need)} a device. "
-        f"Too big is stage {worst}, {layers}: {sizes}. Raise the budget, {fix}."
+        f"Too big is stage {worst}, {first.name} {extent}: {sizes}. Raise the budget, {fix}."
     )
 
 

@@ -1,5 +1,6 @@
 """The actions that a schedule is made of, and the events that running them leaves (chapter 4)."""
 
+from collections.abc import Container, Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -11,13 +12,15 @@ class Kind(StrEnum):
     STEP = "step"
 
 
+PASSES = (Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHT)  # in the order in which a micro-batch has them
+
+
 class Action(NamedTuple):
     """One thing for a worker to do with a micro-batch. As text it reads F0, B0 or W0."""
 
     kind: Kind
     microbatch: int
     stage: int = -1  # when left out, the stage with the same number as the worker
-    batch: int = 0  # a schedule describes one batch, so leave it out
 
     def __str__(self) -> str:
         return "step" if self.kind == Kind.STEP else f"{self.kind[0].upper()}{self.microbatch}"
@@ -44,3 +47,14 @@ class Event(NamedTuple):
     skipped: bool = False  # of a step: float16 overflowed, so the weights stayed as they were
     rate: float | None = None  # of a step: the learning rate of the stage's first parameter group
     gradient_norm: float | None = None  # of a step: the stage's own, before clipping
+
+
+def split_backwards(actions: Iterable[Action | Event]) -> set[tuple[int, int]]:
+    """The (stage, micro-batch) of each backward whose weight gradients are deferred to a W action."""
+    return {(action.stage, action.microbatch) for action in actions if action.kind == Kind.WEIGHT}
+
+
+def change_in_held(action: Action | Event, splits: Container[tuple[int, int]]) -> int:
+    """How an action changes the number of micro-batches whose activations its worker holds: by 1, 0 or -1."""
+    release = Kind.WEIGHT if (action.stage, action.microbatch) in splits else Kind.BACKWARD
+    return (action.kind == Kind.FORWARD) - (action.kind == release)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import islice
 
-from mini_lib.schedule.actions import Action, Kind, WorkerActions
+from mini_lib.schedule.actions import Action, Kind, WorkerActions, change_in_held
 from mini_lib.schedule.timeline import Clock, Costs
 from mini_lib.schedule.unroll import Schedule, schedule_of
 
@@ -32,23 +32,19 @@ def pull_earlier(
     turns = [(0.0, worker) for worker in range(schedule.workers)]  # a heap of when a worker may have work
     while turns:
         now, worker = heappop(turns)
-        if now < clock.free[worker]:
+        if now < clock.free[worker] or not todo[worker]:
             continue
-        starts = {}
-        for action in _next_of_each_kind(todo[worker], room[worker], schedule):
-            ready = clock.ready_at(action)
-            if ready is not None:
-                starts[action] = max(now, ready)
-        if not starts:
-            continue
+        upcoming = _next_of_each_kind(todo[worker], room[worker], schedule)
+        starts = {action: max(now, clock.ready_at(action)) for action in upcoming}
         action = _choose(starts, clock, patience)
-        if starts[action] > now:  # something else may come up before then
-            heappush(turns, (starts[action], worker))
+        if starts[action] > now:
+            if starts[action] < math.inf:  # choose again then, since something else may come up
+                heappush(turns, (starts[action], worker))
             continue
         clock.run(action, now)
         del todo[worker][action]
         done[worker].append(action)
-        room[worker] -= schedule.holds(action)
+        room[worker] -= change_in_held(action, schedule.splits)
         heappush(turns, (clock.free[worker], worker))
         receiver = schedule.receiver(action)
         if receiver is not None:
@@ -67,7 +63,7 @@ def _next_of_each_kind(actions: Iterable[Action], room: int, schedule: Schedule)
         if has_room and (action.kind, action.stage) not in seen:
             yield action
         seen.add((action.kind, action.stage))
-        room -= schedule.holds(action)
+        room -= change_in_held(action, schedule.splits)
         least_room = min(least_room, room)
 
 
@@ -76,10 +72,9 @@ def _choose(starts: dict[Action, float], clock: Clock, patience: float) -> Actio
     next_pass = min(
         (start for action, start in starts.items() if action.kind != Kind.WEIGHT), default=math.inf
     )
-
-    def start_of(action: Action) -> tuple[float, bool]:
-        is_weight = action.kind == Kind.WEIGHT
-        in_the_way = is_weight and next_pass < starts[action] + patience * clock.duration(action)
-        return math.inf if in_the_way else starts[action], is_weight
-
-    return min(starts, key=start_of)
+    in_time = [
+        action
+        for action, start in starts.items()
+        if action.kind != Kind.WEIGHT or start + patience * clock.duration(action) <= next_pass
+    ]
+    return min(in_time, key=lambda action: (starts[action], action.kind == Kind.WEIGHT))

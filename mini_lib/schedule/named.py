@@ -2,25 +2,24 @@
 
 Most differ only in how many forwards a stage runs before its first backward. For stage 0 of 3:
 
-                  warm-up        steady state               cool-down
-    sequential                   F0 B0 F1 B1 F2 B2 F3 B3
-    1f1b          F0 F1          F2 B0 F3 B1                B2 B3
-    gpipe         F0 F1 F2 F3                               B0 B1 B2 B3
+    turn          0       1       2       3       4       5       6       7
+    sequential    F0 B0   F1 B1   F2 B2   F3 B3
+    1f1b          F0      F1      F2 B0   F3 B1      B2      B3
+    gpipe         F0      F1      F2      F3         B0      B1      B2      B3
 
+So each of those is a formula: in which turns does a stage run the forward and the backward of micro-batch m?
 `v_shaped.py` has three more. To add one, write such a function and list it in `SCHEDULES`.
 """
 
 import math
 import re
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
-from typing import Any
 
 from mini_lib.checks import check_choice, check_count
-from mini_lib.schedule.actions import Action, Kind, WorkerActions
+from mini_lib.schedule.actions import PASSES, Action, WorkerActions
 from mini_lib.schedule.typed import check_schedule, check_size, looks_typed, read_schedule
 from mini_lib.schedule.unroll import Schedule, schedule_of
 from mini_lib.schedule.v_shaped import dualpipe_v, v_half, zb_v
@@ -30,68 +29,66 @@ MOST_STAGES_PER_WORKER = 8  # for a schedule whose name does not say
 
 def sequential(stages: int, microbatches: int) -> WorkerActions:
     """Each micro-batch finishes its forward and its backward before the next starts, so no stages overlap."""
-    return [_alternate(stage, microbatches, warmup=0) for stage in range(stages)]
+    return _in_turns(stages, stages, microbatches, lambda stage, m: (m, m))
 
 
 def gpipe(stages: int, microbatches: int) -> WorkerActions:
     """GPipe: all the forwards, and then all the backwards."""
-    return [_alternate(stage, microbatches, warmup=microbatches) for stage in range(stages)]
+    return _in_turns(stages, stages, microbatches, lambda stage, m: (m, m + microbatches))
 
 
 def one_forward_one_backward(stages: int, microbatches: int) -> WorkerActions:
-    """1F1B: just enough forwards to fill the later stages, and then a forward and a backward in turn."""
-    return [_alternate(stage, microbatches, warmup=stages - 1 - stage) for stage in range(stages)]
+    """1F1B: a warm-up forward for each later stage, and then a forward and a backward in turn."""
+    return _in_turns(stages, stages, microbatches, lambda stage, m: (m, m + stages - 1 - stage))
 
 
 def zero_bubble(stages: int, microbatches: int) -> WorkerActions:
-    """ZB-H1: 1F1B with the weight gradients deferred, so that they fill the idle time of the cool-down."""
-    by_worker = []
-    for stage, passes in enumerate(one_forward_one_backward(stages, microbatches)):
-        deferred = deque(Action(Kind.WEIGHT, microbatch, stage) for microbatch in range(microbatches))
-        actions = []
-        for action in passes:
-            actions.append(action)
-            if action.kind == Kind.BACKWARD and action.microbatch >= stage:
-                actions.append(deferred.popleft())
-        by_worker.append([*actions, *deferred])
-    return by_worker
+    """ZB-H1: 1F1B with the weight gradients deferred to the turn of stage 0's backward, to fill the cool-down."""
+    return _in_turns(
+        stages, stages, microbatches, lambda stage, m: (m, m + stages - 1 - stage, m + stages - 1)
+    )
 
 
 def interleaved(stages: int, microbatches: int, chunks: int = 2) -> WorkerActions:
     """Interleaved 1F1B: the stages are dealt to the workers in turn, so that each has `chunks` of them."""
     workers = math.ceil(stages / chunks)
-    by_worker = []
-    for worker in range(workers):
+
+    def turns(stage: int, m: int) -> tuple[int, int]:
+        chunk, worker = divmod(stage, workers)
         warmup = 2 * (workers - 1 - worker) + (chunks - 1) * workers
-        turns = {}
-        for visit, stage in enumerate(range(worker, stages, workers)):
-            for microbatch in range(microbatches):
-                # A round of `workers` micro-batches visits each chunk in turn. Backwards reverse that.
-                first = microbatch + microbatch // workers * workers * (chunks - 1)
-                turns[first + visit * workers - warmup, 0] = Action(Kind.FORWARD, microbatch, stage)
-                turns[first + (chunks - 1 - visit) * workers, 1] = Action(Kind.BACKWARD, microbatch, stage)
-        by_worker.append([turns[turn] for turn in sorted(turns)])
-    return by_worker
+        # A round of `workers` micro-batches visits each chunk in turn. Backwards reverse that.
+        first = m + m // workers * workers * (chunks - 1)
+        return first + chunk * workers, first + (chunks - 1 - chunk) * workers + warmup
+
+    return _in_turns(stages, workers, microbatches, turns)
 
 
 def breadth_first(stages: int, microbatches: int, chunks: int = 2) -> WorkerActions:
     """GPipe with interleaved stages: a chunk sees every micro-batch before the next sees any (Lamy-Poirier 2023)."""
-    workers = math.ceil(stages / chunks)
-    by_worker = []
-    for worker in range(workers):
-        order = product(range(worker, stages, workers), range(microbatches))
-        forwards = [Action(Kind.FORWARD, microbatch, stage) for stage, microbatch in order]
-        by_worker.append(forwards + [forward._replace(kind=Kind.BACKWARD) for forward in reversed(forwards)])
+
+    def turns(stage: int, m: int) -> tuple[int, int]:
+        forward = stage * microbatches + m
+        return forward, 2 * stages * microbatches - forward  # the backwards mirror the forwards
+
+    return _in_turns(stages, math.ceil(stages / chunks), microbatches, turns)
+
+
+def _in_turns(
+    stages: int, workers: int, microbatches: int, turns: Callable[[int, int], tuple[int, ...]]
+) -> WorkerActions:
+    """Deal the stages to the workers, and order each worker's actions by their turns.
+
+    `turns(stage, microbatch)` gives the turns of the forward, the backward and, if that is split, the weight
+    gradients. Within a turn they run in that order.
+    """
+    timetable = []
+    for stage, microbatch in product(range(stages), range(microbatches)):
+        for order, turn in enumerate(turns(stage, microbatch)):
+            timetable.append((turn, order, Action(PASSES[order], microbatch, stage)))
+    by_worker: WorkerActions = [[] for _ in range(workers)]
+    for _, _, action in sorted(timetable):
+        by_worker[action.stage % workers].append(action)
     return by_worker
-
-
-def _alternate(stage: int, microbatches: int, warmup: int) -> list[Action]:
-    """The warm-up forwards, then a forward and a backward in turn, then the cool-down backwards."""
-    forwards = [Action(Kind.FORWARD, microbatch, stage) for microbatch in range(microbatches)]
-    backwards = [Action(Kind.BACKWARD, microbatch, stage) for microbatch in range(microbatches)]
-    steady = forwards[warmup:]
-    pairs = [action for pair in zip(steady, backwards, strict=False) for action in pair]
-    return forwards[:warmup] + pairs + backwards[len(steady) :]
 
 
 SCHEDULES: dict[str, Callable[..., WorkerActions]] = {
@@ -108,10 +105,7 @@ SCHEDULES: dict[str, Callable[..., WorkerActions]] = {
     "2bw": one_forward_one_backward,
 }
 CHUNKED = ("interleaved", "breadth-first")  # "interleaved:4" gives each worker four chunks
-ASYNCHRONOUS: dict[str, dict[str, Any]] = {
-    "async": {"asynchronous": True},
-    "2bw": {"asynchronous": True, "max_delay": 1, "double_buffered": True},
-}
+ASYNCHRONOUS = ("async", "2bw")
 
 
 def read_name(name: str, argument: str = "schedule") -> tuple[str, int | None]:
@@ -145,8 +139,6 @@ def make_schedule(
     2
     """
     name = schedule.strip().lower() if isinstance(schedule, str) and not looks_typed(schedule) else None
-    if microbatches is not None:
-        check_count("microbatches", microbatches)
     if max_delay is not None:
         check_count("max_delay", max_delay, least=0)
         if name != "async":
@@ -155,11 +147,15 @@ def make_schedule(
             )
     if name is not None:
         base, chunks = read_name(name)
-        microbatches = microbatches or 1
+        microbatches = 1 if microbatches is None else microbatches
         check_size(stages, microbatches)
         make_actions = partial(SCHEDULES[base], chunks=chunks) if chunks else SCHEDULES[base]
-        made = schedule_of(make_actions(stages, microbatches))
-        made = replace(made, **{"max_delay": max_delay, **ASYNCHRONOUS.get(name, {})})
+        made = replace(
+            schedule_of(make_actions(stages, microbatches)),
+            asynchronous=name in ASYNCHRONOUS,
+            max_delay=1 if name == "2bw" else max_delay,
+            double_buffered=name == "2bw",
+        )
     else:
         made = schedule if isinstance(schedule, Schedule) else read_schedule(schedule)
     check_schedule(made)

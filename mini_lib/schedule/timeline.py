@@ -6,14 +6,15 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from itertools import accumulate
 from numbers import Real
 from operator import attrgetter
 from statistics import median_low
 from typing import SupportsFloat
 
 from mini_lib.checks import check_count
-from mini_lib.schedule.actions import Action, Event, Kind
-from mini_lib.schedule.unroll import Instruction, Schedule, split_backwards
+from mini_lib.schedule.actions import Action, Event, Kind, change_in_held, split_backwards
+from mini_lib.schedule.unroll import Instruction, Schedule
 
 Table = dict[str, list[float]]  # each field of `Costs`, for each stage
 MOST_SIMULATED = 2**22  # forwards, over all stages and batches
@@ -98,18 +99,16 @@ class Timeline:
     @property
     def held(self) -> list[int]:
         """For each worker, the most micro-batches whose activations it holds at once, counted per stage."""
-        split = split_backwards(self.events)
-        now, peak = [0] * self.workers, [0] * self.workers
+        splits = split_backwards(self.events)
+        changes = [[0] for _ in range(self.workers)]
         for event in self.events:
-            release = Kind.WEIGHT if (event.stage, event.microbatch) in split else Kind.BACKWARD
-            now[event.worker] += (event.kind == Kind.FORWARD) - (event.kind == release)
-            peak[event.worker] = max(peak[event.worker], now[event.worker])
-        return peak
+            changes[event.worker].append(change_in_held(event, splits))
+        return [max(accumulate(own)) for own in changes]
 
 
-def needs(action: Action, stages: int) -> list[Action]:
+def needs(action: Action | Instruction, stages: int) -> list[Action]:
     """What must have finished before `action` can start."""
-    kind, microbatch, stage, _ = action
+    kind, microbatch, stage = action[:3]
     if kind == Kind.FORWARD and stage > 0:
         return [Action(kind, microbatch, stage - 1)]
     if kind == Kind.BACKWARD:
@@ -129,35 +128,34 @@ class Clock:
     def __init__(self, schedule: Schedule, costs: Costs) -> None:
         self.schedule, self.table = schedule, costs.per_stage(schedule.stages)
         self.free = [0.0] * schedule.workers
-        self.ends: dict[Action, float] = {}
+        self.ends: dict[tuple[Kind, int, int], float] = {}
 
-    def ready_at(self, action: Action) -> float | None:
-        """The earliest time at which `action` can start, or None if something that it needs has not run yet."""
+    def ready_at(self, action: Action | Instruction) -> float:
+        """The earliest time at which `action` can start. It is infinite until all that the action needs has run."""
         worker_of = self.schedule.worker_of
         worker = worker_of[action.stage]
         ready = self.free[worker]
         for need in needs(action, self.schedule.stages):
-            if need not in self.ends:
-                return None
-            is_sent = worker_of[need.stage] != worker
-            ready = max(
-                ready, self.ends[need] + is_sent * self.table["transfer"][min(need.stage, action.stage)]
-            )
+            arrival = self.ends.get(need, math.inf)
+            if worker_of[need.stage] != worker:
+                arrival += self.table["transfer"][min(need.stage, action.stage)]
+            ready = max(ready, arrival)
         return ready
 
-    def duration(self, action: Action) -> float:
-        table, (kind, _, stage, _) = self.table, action
-        if kind == Kind.STEP:  # a worker steps all its stages at once
+    def duration(self, action: Action | Instruction) -> float:
+        table, kind, stage = self.table, action.kind, action.stage
+        if kind == Kind.STEP:
             return sum(table["step"][own] for own in self.schedule.stages_of(worker=stage))
         if kind == Kind.FORWARD or not self.schedule.is_split(action):
             return table[kind][stage]
-        fraction = table["weight_share"][stage] if kind == Kind.WEIGHT else 1 - table["weight_share"][stage]
-        return fraction * (table["backward"][stage] + table["split_overhead"][stage])
+        share = table["weight_share"][stage]
+        split_time = table["backward"][stage] + table["split_overhead"][stage]
+        return split_time * (share if kind == Kind.WEIGHT else 1 - share)
 
-    def run(self, action: Action, start: float, pace: float = 1.0) -> float:
+    def run(self, action: Action | Instruction, start: float, pace: float = 1.0) -> float:
         """Record that `action` starts at `start` and takes `pace` times its usual duration. Returns when it ends."""
         end = start + pace * self.duration(action)
-        self.ends[action] = self.free[self.schedule.worker_of[action.stage]] = end
+        self.ends[action[:3]] = self.free[self.schedule.worker_of[action.stage]] = end
         return end
 
 
@@ -178,37 +176,48 @@ def simulate(
     check_count("batches", batches, most=MOST_SIMULATED // (schedule.stages * schedule.microbatches))
     if not (isinstance(jitter, Real) and 0 <= jitter <= 1):
         raise ValueError(f"jitter must be a number from 0 to 1; got {jitter!r}.")
+    return Timeline(sorted(take_turns(schedule, batches, costs, jitter), key=attrgetter("start")))
+
+
+def take_turns(
+    schedule: Schedule,
+    batches: int,
+    costs: Costs | None = None,
+    jitter: float = 0.0,
+    lowest_first: bool = False,
+) -> list[Event]:
+    """Time a run's actions. The workers take turns round by round, and each runs until it has to wait.
+
+    With `lowest_first` the turn goes to the lowest worker that is ready, as under the "local" backend. That
+    changes the order of the events, and not their times.
+    """
     clock, noise, events = Clock(schedule, costs or Costs()), random.Random(0), []
     todo = [_instructions(schedule, worker, batches) for worker in range(schedule.workers)]
-    turns = [(0, worker) for worker in range(schedule.workers)]  # a heap of (lap, worker)
+    turns = [(0, worker) for worker in range(schedule.workers)]  # a heap of (round, worker)
     while turns:
         lap, worker = heappop(turns)
         queue = todo[worker]
         while queue:
-            action = _action_of(queue[0])
-            start = clock.ready_at(action)
-            if start is None:
+            start = clock.ready_at(queue[0])
+            if start == math.inf:
                 break
+            instruction = queue.popleft()
             pace = noise.lognormvariate(-(jitter**2) / 2, jitter) if jitter else 1.0  # 1 on average
-            events.append(queue.popleft().event(worker, start, clock.run(action, start, pace)))
-            receiver = schedule.receiver(action)
+            events.append(instruction.event(worker, start, clock.run(instruction, start, pace)))
+            receiver = schedule.receiver(instruction)
             if receiver is not None:  # no other worker can have been waiting for this action
-                heappush(turns, (lap + (receiver <= worker), receiver))
+                heappush(turns, (0 if lowest_first else lap + (receiver <= worker), receiver))
     if any(todo):
         raise _deadlock(events, todo, clock)
-    return Timeline(sorted(events, key=attrgetter("start")))
+    return events
 
 
 def _instructions(schedule: Schedule, worker: int, batches: int) -> deque[Instruction]:
     """All of a worker's instructions in a run of `batches` batches."""
-    unrolled, instructions = schedule.unroll(worker), []
+    stream, instructions = schedule.unroll(worker), []
     for _ in range(batches):
-        instructions += unrolled.add_batch(schedule.microbatches)
-    return deque(instructions + unrolled.flush())
-
-
-def _action_of(instruction: Instruction) -> Action:
-    return Action(*instruction[:3])
+        instructions += stream.add_batch(schedule.microbatches)
+    return deque(instructions + stream.flush())
 
 
 def _deadlock(events: list[Event], todo: list[deque[Instruction]], clock: Clock) -> DeadlockError:
@@ -216,13 +225,13 @@ def _deadlock(events: list[Event], todo: list[deque[Instruction]], clock: Clock)
     waits, awaited, left = [], {}, []
     for worker, queue in enumerate(todo):
         if queue:
-            stuck = _action_of(queue[0])
+            stuck = Action(*queue[0][:3])
             need = next(need for need in needs(stuck, clock.schedule.stages) if need not in clock.ends)
             waits.append((stuck, need))
             awaited[worker] = clock.schedule.worker_of[need.stage]
         end = max(clock.free)
         for instruction in queue:
-            start, end = end, end + clock.duration(_action_of(instruction))
+            start, end = end, end + clock.duration(instruction)
             left.append(instruction.event(worker, start, end))
     cycle = set(awaited)
     for _ in awaited:  # following the waits as many times as there are workers leaves only those in a circle

@@ -7,13 +7,13 @@ from itertools import chain, product
 from typing import Any
 
 from mini_lib.checks import check_count
-from mini_lib.schedule.actions import Action, Kind
+from mini_lib.schedule.actions import PASSES, Action, Kind
 from mini_lib.schedule.timeline import simulate
 from mini_lib.schedule.unroll import Schedule, schedule_of
 
 MOST_FORWARDS = 2**18  # in one batch
 MAX_ACTIONS = 100_000  # in a typed schedule
-KINDS = {"f": Kind.FORWARD, "b": Kind.BACKWARD, "w": Kind.WEIGHT}
+KINDS = dict(zip("fbw", PASSES, strict=True))
 WORD = re.compile(r"([fbw])([0-9]{1,6})(?:@([0-9]{1,6}))?", re.IGNORECASE)
 LABEL = re.compile(r"^[\s\ufeff]*(?:stage|worker)\s*([0-9]+)\s*:", re.IGNORECASE)
 FORMAT = (
@@ -32,11 +32,8 @@ def read_schedule(source: Any) -> Schedule:
     lines = source.splitlines() if isinstance(source, str) else source
     if not isinstance(lines, Sequence) or not all(isinstance(line, Sequence) for line in lines):
         raise TypeError(f"schedule must be a name, text or a list of lines; got {source!r}. {FORMAT}")
-    lines = list(filter(_words, lines))
-    if not 0 < sum(len(_words(line)) for line in lines) <= MAX_ACTIONS:
-        raise ValueError(f"schedule must have between 1 and {MAX_ACTIONS:,} actions. {FORMAT}")
     by_worker = []
-    for worker, line in enumerate(lines):
+    for worker, line in enumerate(filter(_words, lines)):
         label = LABEL.match(str(line))
         if label and int(label[1]) != worker:
             raise ValueError(
@@ -44,6 +41,8 @@ def read_schedule(source: Any) -> Schedule:
                 "Numbering starts at 0: list the workers in order."
             )
         by_worker.append([_action(word, worker) for word in _words(line)])
+    if not 0 < sum(map(len, by_worker)) <= MAX_ACTIONS:
+        raise ValueError(f"schedule must have between 1 and {MAX_ACTIONS:,} actions. {FORMAT}")
     for noun, field in (("micro-batch", "microbatch"), ("stage", "stage")):
         if min(getattr(action, field) for action in chain(*by_worker)) == 1:
             raise ValueError(
@@ -55,7 +54,14 @@ def read_schedule(source: Any) -> Schedule:
 def check_schedule(schedule: Schedule) -> None:
     """Raise a `ValueError` if the schedule is too large, misplaces a stage, is incomplete or deadlocks."""
     check_size(schedule.stages, schedule.microbatches)
-    _check_placement(schedule)
+    for worker, actions in enumerate(schedule.actions):
+        for action in actions:
+            if schedule.worker_of[action.stage] != worker:
+                raise ValueError(
+                    f"schedule puts stage {action.stage} on two workers. Keep each stage on one."
+                )
+        if schedule.worker_of.get(worker) != worker:  # that stage's number stands for the worker in its steps
+            raise ValueError(f"Worker {worker} of schedule must run stage {worker}. Reorder the lines.")
     _check_complete(schedule)
     simulate(schedule)  # raises on a deadlock
 
@@ -74,29 +80,17 @@ def _words(line: Sequence[Any]) -> Sequence[Any]:
 
 
 def _action(word: Any, worker: int) -> Action:
-    if isinstance(word, Action):
-        word = f"{word}@{word.stage}" if word.stage >= 0 else word
+    if isinstance(word, Action) and word.stage >= 0:
+        word = f"{word}@{word.stage}"
     match = WORD.fullmatch(str(word))
     if not match:
         raise ValueError(f"Cannot read {str(word)[:40]!r} in worker {worker}'s line of schedule. {FORMAT}")
     return Action(KINDS[match[1].lower()], int(match[2]), int(match[3] or worker))
 
 
-def _check_placement(schedule: Schedule) -> None:
-    for worker in range(schedule.workers):
-        stages = schedule.stages_of(worker)
-        if worker not in stages:  # that stage's number stands for the worker in its steps
-            raise ValueError(f"Worker {worker} of schedule must run stage {worker}. Reorder the lines.")
-        for stage in stages:
-            if schedule.worker_of[stage] != worker:
-                raise ValueError(f"schedule puts stage {stage} on two workers. Keep each stage on one.")
-
-
 def _check_complete(schedule: Schedule) -> None:
     counts = Counter(chain(*schedule.actions))
-    for stage, microbatch, kind in product(
-        range(schedule.stages), range(schedule.microbatches), KINDS.values()
-    ):
+    for stage, microbatch, kind in product(range(schedule.stages), range(schedule.microbatches), PASSES):
         action = Action(kind, microbatch, stage)
         if counts[action] > 1:
             raise ValueError(f"In schedule, stage {stage} repeats {action}. Keep one of them.")

@@ -13,20 +13,20 @@ split backward, and x is a whole backward. `above` and `below` count the workers
 """
 
 import math
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from itertools import count
 
 from mini_lib.schedule.actions import Action, Kind, WorkerActions
 from mini_lib.schedule.greedy import pull_earlier
 from mini_lib.schedule.timeline import Costs
+from mini_lib.schedule.typed import KINDS
 
 
 def zb_v(stages: int, microbatches: int) -> WorkerActions:
     """ZB-V (Qi et al. 2024). It needs as much memory as 1F1B, and a worker idles only before its first forward."""
 
-    def pattern(workers: int, above: int) -> str:
-        below = workers - 1 - above
+    def pattern(workers: int, above: int, below: int) -> str:
         warm_up = "f" * (2 * below + 1) + "Ff" * above + "FBW" * (below + 1)
         steady = "fbwFBW" * max(microbatches - workers, workers - 1)
         cool_down = "bB" * above + "bw" * (below + 1) + "W" * above + "w" * above
@@ -38,8 +38,7 @@ def zb_v(stages: int, microbatches: int) -> WorkerActions:
 def dualpipe_v(stages: int, microbatches: int) -> WorkerActions:
     """DeepSeek's DualPipeV. Each forward is paired with a whole backward of the worker's other stage."""
 
-    def pattern(workers: int, above: int) -> str:
-        below = workers - 1 - above
+    def pattern(workers: int, above: int, below: int) -> str:
         warm_up = "ff" * below + "fF" * (above + 1) + "BWF" * below
         steady = "fXFx" * (max(microbatches - 2 * workers, 0) + above + 1) + "XFx" * below
         whole, split = ("Xx" * workers)[: above + 1], ("Bb" * 2 * workers)[above + 1 : 2 * (above + 1)]
@@ -53,10 +52,10 @@ def dualpipe_v(stages: int, microbatches: int) -> WorkerActions:
 def v_half(stages: int, microbatches: int) -> WorkerActions:
     """V-Half (Qi et al. 2024), which needs about half of 1F1B's memory. Its pattern repeats every six time slots."""
 
-    def pattern(workers: int, above: int) -> str:
+    def pattern(workers: int, above: int, below: int) -> str:
         turn = 3 * workers + (3 if workers % 2 == 0 else 0)  # or two passes would want one slot
-        slots = {"f": 2 * above, "F": 3 * workers - 2 - above}
-        slots |= {"B": turn + 2 * above - 1, "b": turn + 3 * workers - 2 - above}
+        down, up = 2 * above, 3 * workers - 2 - above
+        slots = {"f": down, "F": up, "B": turn + down - 1, "b": turn + up}
         for weight, backward in ("WB", "wb"):
             taken = {slot % 6 for slot in slots.values()}
             slots[weight] = next(slot for slot in count(slots[backward]) if slot % 6 not in taken)
@@ -68,25 +67,25 @@ def v_half(stages: int, microbatches: int) -> WorkerActions:
         return "".join(letter for _, letter in sorted(repeated))
 
     # The pattern leaves bubbles in the warm-up and the cool-down.
-    held = 2 * math.ceil((math.ceil(stages / 2) + 1) / 2)
+    held = 2 * math.ceil((stages + 2) / 4)
     return pull_earlier(_expand(pattern, stages, microbatches), Costs(), held)
 
 
-def _expand(pattern: Callable[[int, int], str], stages: int, microbatches: int) -> WorkerActions:
-    """Turn `pattern(workers, worker)` into each worker's actions.
+def _expand(pattern: Callable[[int, int, int], str], stages: int, microbatches: int) -> WorkerActions:
+    """Turn `pattern(workers, above, below)` into each worker's actions.
 
     A pattern may cover more micro-batches or stages than there are. Those actions are dropped, which cannot
     cause a deadlock.
     """
     workers, by_worker = math.ceil(stages / 2), []
     for worker in range(workers):
-        actions, begun = [], Counter[tuple[Kind, int]]()
+        actions = []
+        numbers: defaultdict[tuple[Kind, int], Iterator[int]] = defaultdict(count)
         deferred: defaultdict[int, deque[int]] = defaultdict(deque)
-        for letter in pattern(workers, worker):
+        for letter in pattern(workers, worker, workers - 1 - worker):
             stage = worker if letter.islower() else 2 * workers - 1 - worker
-            kind = {"f": Kind.FORWARD, "w": Kind.WEIGHT}.get(letter.lower(), Kind.BACKWARD)
-            microbatch = deferred[stage].popleft() if kind == Kind.WEIGHT else begun[kind, stage]
-            begun[kind, stage] += 1
+            kind = KINDS.get(letter.lower(), Kind.BACKWARD)
+            microbatch = deferred[stage].popleft() if kind == Kind.WEIGHT else next(numbers[kind, stage])
             if letter in "bB":
                 deferred[stage].append(microbatch)
             if microbatch < microbatches and stage < stages:
