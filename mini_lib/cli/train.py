@@ -1,16 +1,22 @@
 """Train a pipeline on Fashion-MNIST or on text, or fine-tune a pretrained language model."""
 
 import argparse
-import dataclasses
 import math
-import os
 import sys
 import warnings
 from collections.abc import Iterable
 from contextlib import closing
-from typing import Any
+from typing import Any, TextIO
 
-from mini_lib.cli.train_files import check_files, how_to_resume, run_record, saved_run, text_of
+from mini_lib.cli.train_files import (
+    check_files,
+    check_same_run,
+    how_to_resume,
+    is_first_rank,
+    run_record,
+    saved_run,
+    text_of,
+)
 from mini_lib.cli.train_flags import (
     DTYPES,
     add_arguments,
@@ -28,16 +34,18 @@ from mini_lib.course.settings import Settings
 from mini_lib.course.tasks import Task, fashion_task, text_task
 from mini_lib.course.text import python_help_text, scores_of
 from mini_lib.pipeline import Pipeline, StageError, Trace
-from mini_lib.pipeline.backends.placement import launched
+from mini_lib.pipeline.config import Metric
 from mini_lib.schedule import Event
 
 __all__ = ["add_arguments", "run"]
 
+SHOWN_FLAGS = ("schedule", "microbatches", "replicas", "optimizer", "remedy", "rate", "momentum")
+
 
 def run(arguments: argparse.Namespace) -> int:
-    """Returns 0 for a finished run, 1 for one that diverged or failed, and 130 for one that was interrupted."""
-    saved = saved_run(arguments)
-    fill_in_defaults(arguments, saved.flags)
+    """Returns 0 for a finished run, 1 for one that failed, and 130 for one that was interrupted."""
+    saved_flags, saved_updates = saved_run(arguments)
+    fill_in_defaults(arguments, saved_flags)
     check_flags(arguments)
     settings = Settings(
         optimizer=arguments.optimizer,
@@ -50,15 +58,21 @@ def run(arguments: argparse.Namespace) -> int:
         microbatches=arguments.microbatches,
     )
     options = optimizer_options(arguments, settings)
-    text = python_help_text() if arguments.text is True else arguments.text and text_of(arguments.text, saved)
+    text = (
+        python_help_text()
+        if arguments.text is True
+        else arguments.text and text_of(arguments.text, saved_flags)
+    )
     if arguments.model is None:
         job, task, model_options = None, text_task(text) if text else fashion_task(), dict[str, Any]()
     else:
         job, task, model_options = open_model(arguments, text)
-    check_batch(arguments, len(task.batches(1, 0)[0].targets))
+    check_batch(arguments, task.batch_size)
     record = run_record(arguments, options, text, job.model if job else None)
-    if _is_first_rank():  # the other ranks may be on machines that do not have the files
-        check_files(arguments, record, saved)
+    if arguments.resume:
+        check_same_run(arguments.save, saved_flags, record["flags"])
+    if is_first_rank():  # the other ranks may be on machines that do not have the files
+        check_files(arguments, saved_updates)
 
     try:
         with (
@@ -79,7 +93,8 @@ def run(arguments: argparse.Namespace) -> int:
         ):
             # This command says itself what is kept, and in terms of its flags.
             warnings.filterwarnings("ignore", "The updates after number")
-            _say(_describe(arguments, pipe.backend))
+            flags = ", ".join(f"{name} {getattr(arguments, name)}" for name in SHOWN_FLAGS)
+            _say(f"Training on backend {pipe.backend}: {flags}\n{pipe}")
             if arguments.resume:
                 pipe.load(arguments.save)
                 _say(f"Resuming after update {pipe.updates} of {arguments.steps}.")
@@ -87,82 +102,70 @@ def run(arguments: argparse.Namespace) -> int:
                 # A path that cannot be written shows now, and not an hour in.
                 pipe.save(arguments.save, record)
             if job:
-                return _fine_tune(pipe, job, task, arguments, record)
-            return _train(pipe, task, arguments, record)
-    except KeyboardInterrupt:
-        _complain(f"interrupted. {how_to_resume(arguments)}")
-        return 130
-    except StageError as error:
-        print(f"mini-lib train: {error}", file=sys.stderr)
-        _complain(how_to_resume(arguments))
-        return 1
+                _fine_tune(pipe, job, task, arguments, record)
+            else:
+                _train(pipe, task, arguments, record)
+    except (KeyboardInterrupt, StageError) as error:
+        is_failure = isinstance(error, StageError)
+        print("mini-lib train:", error if is_failure else "interrupted.", file=sys.stderr)
+        _say(how_to_resume(arguments.save), sys.stderr)
+        return 1 if is_failure else 130
+    return 0
 
 
 def _fine_tune(
     pipe: Pipeline, job: Job, task: Task, arguments: argparse.Namespace, record: dict[str, Any]
-) -> int:
-    """Train a pretrained model, show what it writes before and after, and export it. Returns the exit status."""
+) -> None:
+    """Train a pretrained model, show what it writes before and after, and export it."""
 
     def show_sample() -> None:
         if arguments.prompt:
             _say(f"At update {pipe.updates} it writes: {job.sample(pipe, arguments.prompt)!r}")
 
-    _say(str(pipe))
-    if not arguments.save and not arguments.export:
+    folder = arguments.export
+    if not arguments.save and not folder:
         _say("The tuned model will not be kept. For that, add --export FOLDER or --save FILE.")
     if pipe.updates < arguments.steps:
-        _say(f"At update {pipe.updates} the test loss is {pipe.evaluate(_test_batches(task)):#.4g}.")
+        _say(f"At update {pipe.updates} the test loss is {_test(pipe, task):#.4g}.")
         show_sample()
-    if _train(pipe, task, arguments, record) != 0:
-        return 1
-    if arguments.export:
-        if _is_first_rank():  # every rank has a part of the weights, but one tokenizer is enough
-            job.export(pipe, arguments.export)
-        else:
-            pipe.export(arguments.export)
-        exported = "adapter" if arguments.lora else "model"
-        _say(f"The {exported} and its tokenizer are in {arguments.export}. from_pretrained reads them.")
+    _train(pipe, task, arguments, record)
+    if folder and is_first_rank():
+        job.export(pipe, folder)
+        _say(f"The tuned weights and the tokenizer are in {folder}. from_pretrained reads them.")
+    elif folder:  # every rank has a part of the weights, but one tokenizer is enough
+        pipe.export(folder)
     show_sample()
-    return 0
 
 
-def _train(pipe: Pipeline, task: Task, arguments: argparse.Namespace, record: dict[str, Any]) -> int:
-    """Train up to --steps, saving after every --save-every updates. Returns the exit status.
+def _train(pipe: Pipeline, task: Task, arguments: argparse.Namespace, record: dict[str, Any]) -> None:
+    """Train up to --steps, saving after every --save-every updates. Raises a `ValueError` if the run diverges.
 
     Each stretch between saves is a `fit` of its own. A `fit` ends with an empty pipeline, so a save loses no
     batch that is in flight.
     """
-    batches = task.batches(arguments.steps, arguments.seed)
-    fit_length = arguments.save_every if arguments.save else arguments.steps
-    whole_trace, healthy = Trace(), True
-    while healthy and pipe.updates < arguments.steps:
+    batches, save = task.batches(arguments.steps, arguments.seed), arguments.save
+    events: list[Event] = []
+    is_finite = True
+    while is_finite and pipe.updates < arguments.steps:
         start = pipe.updates
-        steps = range(start, min(start + fit_length, arguments.steps))
-        trace, healthy = _fit(pipe, task, dataclasses.replace(batches, steps=steps), arguments)
-        if healthy and arguments.save:
-            pipe.save(arguments.save, record)
+        trace, is_finite = _fit(pipe, task, batches[start:][: arguments.save_every], arguments)
+        if is_finite and save:
+            pipe.save(save, record)
         if arguments.trace:
-            clock = max((event.end for event in whole_trace.events), default=0.0)
-            whole_trace.events += [
-                _shifted(event, start, arguments.microbatches, clock) for event in trace.events
-            ]
+            clock = max((event.end for event in events), default=0.0)
+            events += [_shifted(event, start, arguments.microbatches, clock) for event in trace.events]
 
-    if whole_trace.events and _is_first_rank():
-        whole_trace.export_chrome_trace(arguments.trace)
+    if events and is_first_rank():
+        Trace(events=events).export_chrome_trace(arguments.trace)
         _say(f"The trace is in {arguments.trace}. Perfetto opens it.")
-    if not healthy:
-        kept = f" {arguments.save} still holds update {start}." if arguments.save else ""
-        _complain(
+    kept = f" Update {pipe.updates if is_finite else start} is saved in {save}." if save else ""
+    if not is_finite:
+        raise ValueError(
             f"training diverged by update {pipe.updates}: the loss is no longer a finite number. "
             f"Lower --rate or --momentum.{kept}"
         )
-        return 1
-    saved = f" It is saved in {arguments.save}." if arguments.save else ""
-    test_accuracy = pipe.evaluate(
-        _test_batches(task), lambda output, target: accuracy(scores_of(output), target)
-    )
-    _say(f"Finished {pipe.updates} updates: test accuracy {test_accuracy:.1%}.{saved}")
-    return 0
+    test_accuracy = _test(pipe, task, lambda output, target: accuracy(scores_of(output), target))
+    _say(f"Finished {pipe.updates} updates: test accuracy {test_accuracy:.1%}.{kept}")
 
 
 def _fit(
@@ -175,7 +178,7 @@ def _fit(
         for trace in traces:
             recent, reported = trace.losses[reported:], len(trace.losses)
             # The test loss also sees the newest update, which no training loss has seen yet.
-            train_loss, test_loss = sum(recent) / len(recent), pipe.evaluate(_test_batches(task))
+            train_loss, test_loss = sum(recent) / len(recent), _test(pipe, task)
             count = f"{pipe.updates:>{len(str(steps))}}/{steps}"
             _say(f"update {count}   training loss {train_loss:<#7.4g}   test loss {test_loss:#.4g}")
             if not math.isfinite(train_loss + test_loss):
@@ -183,11 +186,10 @@ def _fit(
     return trace, True
 
 
-def _test_batches(task: Task) -> list[Any]:
-    """The test set in batches of the training size. All its logits at once could fill the memory."""
-    batch_size = len(task.batches(1, 0)[0].targets)
-    inputs, targets = task.scored
-    return list(zip(inputs.split(batch_size), targets.split(batch_size), strict=True))
+def _test(pipe: Pipeline, task: Task, metric: Metric | None = None) -> float:
+    """Evaluate the test set in batches of the training size. All its logits at once could fill the memory."""
+    inputs, targets = (tensor.split(task.batch_size) for tensor in task.scored)
+    return pipe.evaluate(list(zip(inputs, targets, strict=True)), metric)
 
 
 def _shifted(event: Event, updates: int, microbatches: int, seconds: float) -> Event:
@@ -201,23 +203,6 @@ def _shifted(event: Event, updates: int, microbatches: int, seconds: float) -> E
     )
 
 
-def _describe(arguments: argparse.Namespace, backend: str) -> str:
-    what = "the residual network on Fashion-MNIST" if arguments.text is None else "the character transformer"
-    where = arguments.device or chosen_devices(arguments) or "cuda"
-    names = ("stages", "schedule", "microbatches", "replicas", "optimizer", "remedy", "rate", "momentum")
-    flags = ", ".join(f"{name} {getattr(arguments, name)}" for name in names)
-    return f"Training {arguments.model or what}: device {where}, backend {backend}\n{flags}"
-
-
-def _is_first_rank() -> bool:
-    return not launched() or os.environ.get("RANK", "0") == "0"
-
-
-def _say(message: str) -> None:
-    if _is_first_rank():
-        print(message, flush=True)
-
-
-def _complain(message: str) -> None:
-    if _is_first_rank():
-        print(f"mini-lib train: {message}", file=sys.stderr)
+def _say(message: str, file: TextIO | None = None) -> None:
+    if is_first_rank():
+        print(message, file=file, flush=True)

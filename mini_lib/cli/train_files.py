@@ -5,11 +5,13 @@ import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
+from mini_lib.cli.train_flags import world_size
 from mini_lib.course.text import read_text
 from mini_lib.pipeline.backends.connect import join_launched
 from mini_lib.pipeline.backends.placement import launched
@@ -19,51 +21,60 @@ from mini_lib.schedule.named import ASYNCHRONOUS
 RUN_VERSION = 1  # of what this command keeps in a saved file, beside the pipeline's own state
 # Where and how a run is carried out may change when it resumes. These flags may not.
 DEFINING_FLAGS = (
-    *("steps", "seed", "stages", "schedule", "microbatches", "replicas", "autocast"),
-    *("optimizer", "remedy", "rate", "momentum", "rows", "context", "lora"),
+    "steps",
+    "seed",
+    "schedule",
+    "autocast",
+    "optimizer",
+    "remedy",
+    "rate",
+    "momentum",
+    "rows",
+    "context",
+    "lora",
 )
-CUTTING_FLAGS = ("stages", "microbatches", "replicas")  # with --model, these may change too
+CUTTING_FLAGS = ("stages", "microbatches", "replicas")  # nor may these, except with --model
 # A saved run may have been started on its text in one of these, which chardet need not choose again.
 EARLIER_ENCODINGS = ("utf-8", "cp1252", "utf-16-le", "utf-16-be")
 
-
-class SavedRun(NamedTuple):
-    """The run that --resume continues. A new run has no flags and no updates."""
-
-    flags: dict[str, Any]
-    updates: int
+Flags = dict[str, Any]
 
 
-def saved_run(arguments: argparse.Namespace) -> SavedRun:
-    """Read the run that --resume continues. Under torchrun only rank 0 needs the file, and it tells the others."""
+def saved_run(arguments: argparse.Namespace) -> tuple[Flags, int]:
+    """The flags and the number of updates of the run that --resume continues. A new run has none of either.
+
+    Under torchrun only rank 0 needs the file, and it tells the others.
+    """
     if not (arguments.resume and arguments.save):
-        return SavedRun({}, 0)
-    if not launched():
-        return _read_run(arguments.save)
-    join_launched(arguments.backend, int(os.environ.get("WORLD_SIZE", 1)))
-    message: list[Any] = [_read_run(arguments.save) if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(message)
+        return {}, 0
+    message: list[Any] = [is_first_rank() and _read_run(arguments.save)]
+    if launched():
+        join_launched(arguments.backend, world_size())
+        dist.broadcast_object_list(message)
     return message[0]
 
 
-def _read_run(path: Path) -> SavedRun:
+def is_first_rank() -> bool:
+    return not launched() or os.environ.get("RANK", "0") == "0"
+
+
+def _read_run(path: Path) -> tuple[Flags, int]:
     if not path.exists():
         raise ValueError(f"There is no {path} to resume. Leave out --resume to start a new run.")
-    content = read_file(path, in_outline=True)
-    record = content["extra"]
-    if not isinstance(record, dict) or record.keys() != {"version", "flags"}:
-        raise ValueError(f"{path} was not saved by mini-lib train. Load it with Pipeline.load.")
-    if record["version"] != RUN_VERSION:
-        raise ValueError(f"{path} holds a run of version {record['version']}. Upgrade mini_lib to resume it.")
-    return SavedRun(record["flags"], content["updates"])
+    match read_file(path, in_outline=True):
+        case {"extra": {"version": version, "flags": flags}, "updates": updates}:
+            if version != RUN_VERSION:
+                raise ValueError(f"{path} holds a run of version {version}. Upgrade mini_lib to resume it.")
+            return flags, updates
+    raise ValueError(f"{path} was not saved by mini-lib train. Load it with Pipeline.load.")
 
 
-def text_of(path: str, saved: SavedRun) -> str:
+def text_of(path: str, saved_flags: Flags) -> str:
     """Read the --text file. A resumed run uses the encoding that it started with, whichever is detected now."""
-    for encoding in EARLIER_ENCODINGS if saved.flags else ():
+    for encoding in EARLIER_ENCODINGS if saved_flags else ():
         with suppress(ValueError):
             text = read_text(path, encoding=encoding)
-            if _digest(text) == saved.flags.get("text"):
+            if _digest(text) == saved_flags.get("text"):
                 return text
     return read_text(path)
 
@@ -72,69 +83,34 @@ def _digest(text: str) -> str:
     return f"a text whose SHA-256 starts {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
+def _describe(model: nn.Module) -> str:
+    return f"a {type(model).__name__} of {sum(map(torch.numel, model.parameters())):,} parameters"
+
+
 def run_record(
     arguments: argparse.Namespace,
     options: dict[str, Any],
     text: str | None,
-    pretrained: nn.Module | None = None,
+    pretrained: nn.Module | None,
 ) -> dict[str, Any]:
     """What a saved file keeps of this run's flags, so that --resume can tell whether it is the same run."""
+    names = DEFINING_FLAGS if pretrained else DEFINING_FLAGS + CUTTING_FLAGS
     flags = {
-        "model": None,
+        # A model's folder may move, and `load` checks any weights that the saved file lacks.
+        "model": pretrained and _describe(pretrained),
         "text": text and _digest(text),
-        **{name: getattr(arguments, name) for name in DEFINING_FLAGS},
+        **{name: getattr(arguments, name) for name in names},
         "option": " ".join(f"{name}={options[name]!r}" for name in sorted(options)) or None,
         # Each save flushes the pipeline, which changes the delays of an asynchronous run.
         "save-every": arguments.save_every if arguments.schedule in ASYNCHRONOUS else None,
     }
-    if pretrained is not None:  # its folder may move, and `load` checks any weights that the saved file lacks
-        size = sum(weight.numel() for weight in pretrained.parameters())
-        flags["model"] = f"a {type(pretrained).__name__} of {size:,} parameters"
-        flags = {name: value for name, value in flags.items() if name not in CUTTING_FLAGS}
     return {"version": RUN_VERSION, "flags": flags}
 
 
-def check_files(arguments: argparse.Namespace, record: dict[str, Any], saved: SavedRun) -> None:
-    """Raise a `ValueError` if the run could not write one of its files, or would overwrite another's."""
-    own_files: list[Path] = []
-    for flag, path in (("--save", arguments.save), ("--trace", arguments.trace)):
-        if not path:
-            continue
-        if path.is_dir() or not path.parent.is_dir():
-            raise ValueError(f"{flag} {path} cannot be written. Name a file in a folder that exists.")
-        if path.resolve() in own_files:
-            raise ValueError("--save and --trace name the same file. Give each its own.")
-        own_files.append(path.resolve())
-    if arguments.export:
-        _check_export(arguments.export, own_files)
-    if arguments.resume:
-        _check_same_run(arguments.save, saved.flags, record["flags"])
-    elif arguments.save and os.path.lexists(arguments.save):
-        raise ValueError(
-            f"{arguments.save} exists. Add --resume to continue from it, or --save to another file."
-        )
-    if arguments.trace and os.path.lexists(arguments.trace) and saved.updates < arguments.steps:
-        raise ValueError(f"{arguments.trace} exists. Delete it, or give --trace another file.")
-
-
-def _check_export(folder: Path, own_files: list[Path]) -> None:
-    """Check the --export folder before training starts, since it is written only at the end."""
-    if folder.resolve() in own_files:
-        raise ValueError("--export names the same path as --save or --trace. Give each its own.")
-    if os.path.lexists(folder) and not (
-        folder.is_dir() and set(folder.resolve().iterdir()) <= set(own_files)
-    ):
-        raise ValueError(f"{folder} exists, and is no empty folder. Delete it, or give --export another.")
-    nearest = folder if folder.exists() else folder.parent
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise ValueError(
-            f"--export {folder} cannot be written. Name one in a folder that exists, and is yours."
-        )
-
-
-def _check_same_run(path: Path, saved_flags: dict[str, Any], flags: dict[str, Any]) -> None:
+def check_same_run(path: Path, saved_flags: Flags, flags: Flags) -> None:
+    """Raise a `ValueError` that names each of the flags that differ from those of the run saved in `path`."""
     changes = [
-        f"--{name} was {_shown(saved_flags.get(name))} and is now {_shown(value)}"
+        f"--{name} was {saved_flags.get(name)} and is now {value}"
         for name, value in flags.items()
         if saved_flags.get(name) != value
     ]
@@ -145,13 +121,36 @@ def _check_same_run(path: Path, saved_flags: dict[str, Any], flags: dict[str, An
         )
 
 
-def _shown(value: Any) -> Any:
-    return "not set" if value is None else value
+def check_files(arguments: argparse.Namespace, saved_updates: int) -> None:
+    """Raise a `ValueError` if the run could not write one of its files, or would overwrite another's."""
+    save, trace, export = arguments.save, arguments.trace, arguments.export
+    paths = [path.resolve() for path in (save, trace, export) if path]
+    if len(set(paths)) < len(paths):
+        raise ValueError(
+            "Two of --save, --trace and --export have the same path, and would write the same file. Give each its own."
+        )
+    for path in filter(None, (save, trace)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"{path} cannot be written. Name a file in a folder that exists.")
+    if save and os.path.lexists(save) and not arguments.resume:
+        raise ValueError(f"{save} exists. Add --resume to continue from it, or --save to another file.")
+    if trace and os.path.lexists(trace) and saved_updates < arguments.steps:
+        raise ValueError(f"{trace} exists. Delete it, or give --trace another file.")
+    if export:  # it is written only at the end, when a failure would cost the most
+        nearest = export if export.exists() else export.parent
+        if os.path.lexists(export) and not (
+            export.is_dir() and set(export.resolve().iterdir()) <= set(paths)
+        ):
+            raise ValueError(f"{export} exists, and is no empty folder. Delete it, or give --export another.")
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise ValueError(
+                f"--export {export} cannot be written. Name one in a folder that exists, and is yours."
+            )
 
 
-def how_to_resume(arguments: argparse.Namespace) -> str:
-    if not arguments.save:
+def how_to_resume(save: Path | None) -> str:
+    if not save:
         return "Nothing was saved. With --save FILE, a run can be resumed."
-    if not arguments.save.exists():
+    if not save.exists():
         return "Nothing was saved yet. Run the same command to start again."
-    return f"To continue from the last save in {arguments.save}, run the same command with --resume."
+    return f"To continue from the last save in {save}, run the same command with --resume."

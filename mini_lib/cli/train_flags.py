@@ -16,13 +16,8 @@ from mini_lib.pipeline.backends.placement import BACKENDS, launched
 from mini_lib.schedule import SCHEDULES
 from mini_lib.schedule.named import ASYNCHRONOUS, read_name, stages_for
 
-LAYERS = 8  # in the model of either task
 LARGEST_NUMBER = 2**32 - 1
-SAVE_EVERY = 100
-SCHEDULE = "1f1b"
-DEFAULTS = {"steps": 400, "microbatches": 1}
-MODEL_DEFAULTS = {"steps": 100, "microbatches": 2, "rows": 4, "optimizer": "adamw"}
-MODEL_STAGES, MODEL_CONTEXT = 2, 64
+MODEL_CONTEXT = 64
 FINE_TUNING_LR_FACTOR = 1 / 30  # a new model's learning rate would wipe out what a pretrained one knows
 LORA_LR_FACTOR = 1 / 3  # an adapter starts from nothing, and needs larger steps
 REMEDIES = ("none", *(name for name in METHODS if name not in ("synchronous", "stale")))
@@ -31,6 +26,7 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count = _integer_from(1)
     add = parser.add_argument_group("what to train").add_argument
     add(
         "--text",
@@ -39,19 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="train a language model on FILE, or without one on Python's help (default: Fashion-MNIST)",
     )
-    add(
-        "--steps",
-        type=_integer_from(1),
-        metavar="N",
-        help="updates in the whole run (default: 400; --model: 100)",
-    )
-    add(
-        "--seed",
-        type=_integer_from(0),
-        default=0,
-        metavar="N",
-        help="of the weights and batches (default: 0)",
-    )
+    add("--steps", type=count, help="updates in the whole run (default: 400; --model: 100)")
+    add("--seed", type=_integer_from(0), default=0, help="of the weights and batches (default: 0)")
 
     add = parser.add_argument_group("a pretrained model").add_argument
     add(
@@ -59,36 +44,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME_OR_FOLDER",
         help="fine-tune this Hugging Face causal language model on --text",
     )
-    add("--rows", type=_integer_from(1), metavar="N", help="windows of text in a batch (default: 4)")
-    add(
-        "--context", type=_integer_from(2), metavar="N", help=f"tokens in a window (default: {MODEL_CONTEXT})"
-    )
-    add(
-        "--lora", type=_integer_from(1), metavar="RANK", help="train only a LoRA adapter on the linear layers"
-    )
-    add("--prompt", metavar="TEXT", help="show how the model continues this, before and after")
+    add("--rows", type=count, help="windows of text in a batch (default: 4)")
+    add("--context", type=_integer_from(2), help="tokens in a window (default: 64)")
+    add("--lora", type=count, metavar="RANK", help="train only a LoRA adapter on the linear layers")
+    add("--prompt", help="show how the model continues this text, before and after")
     add("--export", type=_path, metavar="FOLDER", help="write the model or its adapter, and the tokenizer")
 
     add = parser.add_argument_group("pipeline").add_argument
-    add(
-        "--stages",
-        type=_integer_from(1),
-        metavar="N",
-        help="(default: 8; --model: 2; under torchrun, to suit it)",
-    )
+    add("--stages", type=count, help="(default: 8; --model: 2; under torchrun, to suit it)")
     add(
         "--schedule",
-        metavar="NAME",
-        help=f"{', '.join(SCHEDULES)}, or as interleaved:4 (default: {SCHEDULE}; --resume: the saved run's)",
+        help=f"{', '.join(SCHEDULES)}, or as interleaved:4 (default: 1f1b; --resume: the saved run's)",
     )
-    add("--microbatches", type=_integer_from(1), metavar="N", help="in each batch (default: 1; --model: 2)")
-    add(
-        "--replicas",
-        type=_integer_from(1),
-        default=1,
-        metavar="N",
-        help="copies of the pipeline (default: 1)",
-    )
+    add("--microbatches", type=count, help="in each batch (default: 1; --model: 2)")
+    add("--replicas", type=count, default=1, help="copies of the pipeline (default: 1)")
     add("--backend", choices=BACKENDS, help="(default: local; under torchrun, auto)")
     add(
         "--device",
@@ -121,48 +90,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("files").add_argument
     add("--trace", type=_path, metavar="FILE", help="write the actions in Chrome's trace format")
     add("--save", type=_path, metavar="FILE", help="save the run here as it goes")
-    add(
-        "--save-every",
-        type=_integer_from(1),
-        metavar="N",
-        help=f"updates between saves (default: {SAVE_EVERY})",
-    )
+    add("--save-every", type=count, metavar="N", help="updates between saves (default: 100)")
     add("--resume", action="store_true", help="continue from the --save file")
 
 
 def fill_in_defaults(arguments: argparse.Namespace, saved_flags: dict[str, Any]) -> None:
-    """Fill in the defaults that depend on other flags, or on the flags of the run that is being resumed."""
-    if arguments.schedule is None:
-        if arguments.remedy is not None and not saved_flags:
-            raise ValueError(
-                f"--remedy is for stale gradients, and the default schedule, {SCHEDULE}, has none. "
-                "Add --schedule async, or leave out --remedy."
-            )
-        arguments.schedule = saved_flags.get("schedule", SCHEDULE)
-    fine_tuning = arguments.model is not None
-    _fill_in(arguments, MODEL_DEFAULTS if fine_tuning else DEFAULTS)
+    """Fill in the defaults that depend on other flags, or on the flags of the run that is being resumed.
+
+    The first default that a flag gets is the one that it keeps.
+    """
+
+    def default(**values: Any) -> None:
+        for flag, value in values.items():
+            if getattr(arguments, flag) is None:
+                setattr(arguments, flag, value)
+
+    if arguments.remedy and not arguments.schedule and not saved_flags:
+        raise ValueError(
+            "--remedy is for stale gradients, and the default schedule, 1f1b, has none. "
+            "Add --schedule async, or leave out --remedy."
+        )
+    default(schedule=saved_flags.get("schedule", "1f1b"))
     read_name(arguments.schedule, "--schedule")
-    optimizer = arguments.optimizer or ("sgd" if arguments.text is None else "adam")
-    lr_factor = LORA_LR_FACTOR if arguments.lora else FINE_TUNING_LR_FACTOR if fine_tuning else 1
-    stages = MODEL_STAGES if fine_tuning else LAYERS
+    if arguments.schedule in ASYNCHRONOUS:
+        default(remedy="gap-aware")
     if launched():
-        workers = max(int(os.environ.get("WORLD_SIZE", 1)) // arguments.replicas, 1)
-        stages = stages_for(arguments.schedule, workers)
-    defaults = {
-        "optimizer": optimizer,
-        "rate": round(LEARNING_RATES[optimizer] * lr_factor, 5),
-        "remedy": "gap-aware" if arguments.schedule in ASYNCHRONOUS else "none",
-        "stages": stages,
-        "backend": "auto" if launched() else "local",
-        "save_every": SAVE_EVERY if arguments.save else None,
-    }
-    _fill_in(arguments, defaults)
+        workers = max(world_size() // arguments.replicas, 1)
+        default(stages=stages_for(arguments.schedule, workers), backend="auto")
+    lr_factor = 1.0
+    if arguments.model is not None:
+        default(steps=100, stages=2, microbatches=2, rows=4, optimizer="adamw")
+        lr_factor = LORA_LR_FACTOR if arguments.lora else FINE_TUNING_LR_FACTOR
+    default(steps=400, stages=8, microbatches=1, backend="local", remedy="none")
+    default(optimizer="adam" if arguments.text else "sgd", save_every=arguments.save and 100)
+    default(rate=round(LEARNING_RATES[arguments.optimizer] * lr_factor, 5))
 
 
-def _fill_in(arguments: argparse.Namespace, defaults: dict[str, Any]) -> None:
-    for name, default in defaults.items():
-        if getattr(arguments, name) is None:
-            setattr(arguments, name, default)
+def world_size() -> int:
+    """The number of processes that a launcher such as torchrun has started."""
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def check_flags(arguments: argparse.Namespace) -> None:
@@ -177,16 +143,9 @@ def check_flags(arguments: argparse.Namespace) -> None:
     if arguments.prompt == "":
         raise ValueError("--prompt is empty. Give a few words, or leave it out.")
     if (arguments.resume or arguments.save_every) and not arguments.save:
-        raise ValueError(
-            f"{'--resume' if arguments.resume else '--save-every'} needs a file. Add --save FILE."
-        )
+        raise ValueError("--resume and --save-every need a file. Add --save FILE.")
     if arguments.remedy != "none" and arguments.schedule not in ASYNCHRONOUS:
         raise ValueError(f"Nothing is stale under --schedule {arguments.schedule}. Leave out --remedy.")
-    if arguments.stages > LAYERS and arguments.model is None:
-        spare = " Give further processes to --replicas." if launched() else ""
-        raise ValueError(
-            f"--stages must be at most the model's {LAYERS} layers, not {arguments.stages}.{spare}"
-        )
     if launched() and arguments.backend in ("local", "shm"):
         raise ValueError(
             f"Under torchrun, --backend {arguments.backend} would make every process train on its own. "
@@ -198,18 +157,15 @@ def check_batch(arguments: argparse.Namespace, samples: int) -> None:
     """Raise a `ValueError` if a batch of `samples` samples cannot give one to every micro-batch."""
     parts = arguments.microbatches * arguments.replicas
     if parts > samples:
-        fix = "Use fewer, or more --rows" if arguments.model else "Use fewer"
         raise ValueError(
-            f"--microbatches and --replicas cut a batch into {parts} parts, but it has {samples} samples. {fix}."
+            f"--microbatches and --replicas cut a batch into {parts} parts, but it has {samples} samples. "
+            "Use fewer or, with --model, more --rows."
         )
 
 
 def optimizer_options(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]:
     """Parse the --option flags, and check them by letting the optimizer take a trial step."""
-    try:
-        options = parse_options(arguments.option)
-    except ValueError as error:
-        raise ValueError(f"--option: {error}.") from None
+    options = parse_options(arguments.option)
     for name, flag in (("lr", "--rate"), ("momentum", "--momentum")):
         if name in options:
             raise ValueError(f"--option {name} has a flag of its own. Use {flag}.")
@@ -218,10 +174,10 @@ def optimizer_options(arguments: argparse.Namespace, settings: Settings) -> dict
     try:
         make_optimizer(settings, [weight], **options).step()
     except Exception as error:  # torch refuses a bad option with almost any kind of error
-        given = " ".join(
-            [f"--rate {settings.rate:g}", *(f"--option {option}" for option in arguments.option)]
-        )
-        raise ValueError(f"--optimizer {settings.optimizer} does not work with {given}: {error}") from None
+        raise ValueError(
+            f"--optimizer {settings.optimizer} does not work with --rate {settings.rate} and "
+            f"the options {arguments.option}: {error}"
+        ) from None
     return options
 
 
