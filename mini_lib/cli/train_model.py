@@ -7,7 +7,7 @@ from typing import Any
 from mini_lib.cli.train_flags import MODEL_CONTEXT
 from mini_lib.course import hub
 from mini_lib.course.models import seeded
-from mini_lib.course.own_model import Job, Size, longest_sequence, pretrained_job
+from mini_lib.course.own_model import Job, Size, longest_sequence
 from mini_lib.course.tasks import Task
 from mini_lib.course.text import next_token_loss
 from mini_lib.pipeline.checkpoint.adapters import initialise_lora
@@ -28,7 +28,7 @@ def open_model(arguments: argparse.Namespace, text: str) -> tuple[Job, Task, dic
     if arguments.context > longest:
         raise ValueError(f"--context must be at most the model's {longest} tokens, not {arguments.context}.")
     size = Size(arguments.rows, arguments.context, arguments.steps, arguments.rate, GENERATED_TOKENS)
-    job = pretrained_job(text, arguments.model, model, tokenizer, size)
+    job = Job(text, model, tokenizer, size)
     last, known = int(job.tokens.max()), model.get_input_embeddings().weight.shape[0]
     if last >= known:
         raise ValueError(

@@ -139,8 +139,12 @@ class InstructionStream:
         self.microbatches += size
         return instructions
 
-    def flush(self, keep: int = 0) -> list[Instruction]:
-        """Issue what was postponed, oldest first, until `keep` entries are left. A run ends with none."""
+    def flush(self) -> list[Instruction]:
+        """Announce that no more batches will come. Returns the instructions that remain."""
+        return self._issue_postponed(keep=0)
+
+    def _issue_postponed(self, keep: int) -> list[Instruction]:
+        """Take entries from `postponed`, oldest first, until only `keep` are left."""
         instructions = []
         while len(self.postponed) > keep:
             instructions += self.postponed.popleft()
@@ -193,7 +197,7 @@ class AsynchronousStream(InstructionStream):
             forward = self._instruction(Kind.FORWARD, position, self.worker, delay + behind, behind)
             backward = forward.matching_backward
             self.postponed.append([backward, step] if position == size - 1 else [backward])
-            instructions += [forward, *self.flush(keep=self.warmup)]
+            instructions += [forward, *self._issue_postponed(keep=self.warmup)]
         return instructions
 
 
@@ -207,4 +211,4 @@ class EvaluationStream(InstructionStream):
         passes = product(range(size), self.schedule.stages_of(self.worker))
         forwards = [self._instruction(Kind.FORWARD, position, stage) for position, stage in passes]
         self.postponed.append([step])
-        return forwards + self.flush(keep=self.schedule.workers if self.worker == 0 else 0)
+        return forwards + self._issue_postponed(keep=self.schedule.workers if self.worker == 0 else 0)
