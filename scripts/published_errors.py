@@ -1,7 +1,7 @@
 """Print the tables of errors in docs/clusters.md."""
 
-from mini_lib.chapters.real_clusters.zero_bubble_runs import PROFILED_RUNS
 from mini_lib.course.published import A100, FITTED, H100, RUNS
+from scripts.zero_bubble_runs import PROFILED_RUNS
 
 WAYS = {
     "1F1B": ("1f1b", False),

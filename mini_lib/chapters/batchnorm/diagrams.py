@@ -2,28 +2,21 @@
 
 from matplotlib.figure import Figure
 
-from mini_lib.viz.sketch import Sketch
+from mini_lib.chapters.common.diagram import Diagram
 from mini_lib.viz.style import GREY, INDIGO, INK, VERMILION
 
 
 def batchnorm() -> Figure:
     """Draw which samples share BatchNorm's statistics, in a whole batch and in a split one."""
-    sheet = Sketch(24)
-    for left, name, parts in [(3, "A batch on one device", 1), (55, "The same batch on two replicas", 2)]:
+    sheet = Diagram(24)
+    for left, name, size, statistics in [
+        (3, "A batch on one device", 8, [r"$\mu,\ \sigma^2$"]),
+        (55, "The same batch on two replicas", 4, [r"$\mu_0,\ \sigma^2_0$", r"$\mu_1,\ \sigma^2_1$"]),
+    ]:
         sheet.title(left, 2.5, name)
-        for sample in range(8):
-            x = left + 2.5 + 5.2 * sample
-            sheet.box(x, 8, 4.2, 5, str(sample), VERMILION if sample == 0 else GREY)
-            sheet.arrow((x, 10.5), (x, 15), INK if sample < 8 // parts else GREY, style="<|-|>")
-        for part in range(parts):
-            width, mark = 41.6 / parts, f"_{part}" * (parts > 1)
-            sheet.box(
-                left + (part + 0.5) * width - 0.1,
-                17.2,
-                width - 1,
-                4.4,
-                rf"$\mu{mark},\ \sigma^2{mark}$",
-                INDIGO,
-            )
-        sheet.say(left + 20.7, 22, f"Sample 0's output depends on samples 0 to {8 // parts - 1}.")
+        samples = sheet.row(left + 2.6, 8, 4.8, 5, range(8), [VERMILION] + [GREY] * 7)
+        for index, sample in enumerate(samples):
+            sheet.arrow((sample.x, 10.5), (sample.x, 15), INK if index < size else GREY, style="<|-|>")
+        sheet.row(left + 2.6 * size, 17.2, 5.2 * size - 1, 4.4, statistics, [INDIGO], gap=1)
+        sheet.say(left + 20.7, 22, f"Sample 0's output depends on samples 0 to {size - 1}.")
     return sheet.figure

@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Iterator
+from statistics import fmean
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from mini_lib.batchnorm import find_batchnorm, simulate_batchnorm
+from mini_lib.chapters.common.training import training_steps
 from mini_lib.checks import check_choice
 from mini_lib.course.data import Examples, accuracy, batches, fashion_mnist
 from mini_lib.course.device import Device, pick_device, sized
 from mini_lib.course.models import small_resnet
 from mini_lib.course.settings import lr_factor
+from mini_lib.pipeline.evaluation import evaluating
 
 BATCH_SIZE = 64
 REPLICA_COUNTS = (1, 2, 4, 8, 16, 32, 64)
@@ -31,8 +33,7 @@ class TrainingRun:
 
     @property
     def final_loss(self) -> float:
-        last = self.losses[-STEPS_BETWEEN_TESTS:]
-        return sum(last) / len(last)
+        return fmean(self.losses[-STEPS_BETWEEN_TESTS:])
 
     @property
     def final_accuracy(self) -> float:
@@ -78,16 +79,13 @@ class Experiment:
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: lr_factor(step, self.steps))
         run = TrainingRun(model)
-        for step, (images, labels) in enumerate(self.batches(order, self.steps, seed), start=1):
-            loss = F.cross_entropy(model.train()(images), labels)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+        steps = training_steps(model, optimizer, self.batches(order, self.steps, seed))
+        for step, loss in enumerate(steps, start=1):
             scheduler.step()
             run.losses.append(loss.item())
             if step % STEPS_BETWEEN_TESTS == 0:
-                with torch.no_grad():
-                    run.accuracies[step] = accuracy(model.eval()(self.test_set.inputs), self.test_set.targets)
+                with evaluating(model):
+                    run.accuracies[step] = accuracy(model(self.test_set.inputs), self.test_set.targets)
                 yield run
 
     def train(self, replicas: int, order: str = "shuffled", fix: str = "none", seed: int = 0) -> TrainingRun:

@@ -40,11 +40,9 @@ def statistics_figure(experiment: Experiment, replicas: int, order: str, channel
     axes.vlines(range(replicas), means - stds, means + stds, color=INDIGO, linewidth=1)
     axes.plot(means, "o", color=INDIGO, markersize=4, label="one replica")
     axes.set(
-        xlabel="simulated replica",
-        ylabel="mean ± standard deviation",
-        xticks=range(0, replicas, 1 + replicas // 9),
-        ylim=(mean - 3 * std, mean + 3 * std),
+        xlabel="simulated replica", ylabel="mean ± standard deviation", ylim=(mean - 3 * std, mean + 3 * std)
     )
+    axes.locator_params("x", integer=True, min_n_ticks=1)
     axes.legend(loc="upper right", ncols=2, frameon=False)
     figure.suptitle(
         f"A replica's mean is typically {means.std() / std:.2f} standard deviations from the batch's"
@@ -65,39 +63,49 @@ def statistics_widget(experiment: Experiment) -> Widget:
 
 def sweep_figure(runs: Mapping[tuple[str, int], Sequence[TrainingRun]], experiment: Experiment) -> Figure:
     """Plot the final loss and accuracy for each (order, replicas), with a dot for each seed."""
-    figure, (left, right) = new_figure(1, 2, sharex=True)
+    title = "On a few replicas, sorting lowers the training loss, but also the test accuracy"
+    figure = _loss_and_accuracy(title, "simulated replicas (samples on each)")
     counts = sorted({replicas for _, replicas in runs})
+    ticks = [f"{count} ({BATCH_SIZE // count})" for count in counts]
     for order, style in ORDER_STYLES.items():
-        losses = np.array([[run.final_loss for run in runs[order, count]] for count in counts])
-        accuracies = np.array([[100 * run.final_accuracy for run in runs[order, count]] for count in counts])
-        for axes, values in ((left, losses), (right, accuracies)):
-            axes.plot(values, style["marker"], color=style["color"], markersize=4, alpha=0.6)
-            axes.plot(values.mean(1), label=order, **(style | {"marker": ""}))
-    for axes, label in ((left, "final training loss (cross-entropy)"), (right, "test accuracy (%)")):
-        axes.set_xticks(range(len(counts)), [f"{count} ({BATCH_SIZE // count})" for count in counts])
-        axes.set(xlabel="simulated replicas (samples on each)", ylabel=label)
-    left.legend(frameon=False)
-    figure.suptitle("On a few replicas, sorting lowers the training loss, but also the test accuracy")
+        scores = [
+            [(run.final_loss, 100 * run.final_accuracy) for run in runs[order, count]] for count in counts
+        ]
+        for axes, by_seed in zip(figure.axes, np.transpose(scores), strict=True):
+            axes.plot(ticks, by_seed.T, linewidth=0, alpha=0.6, **style)
+            axes.plot(ticks, by_seed.mean(0), markersize=0, label=order, **style)
+    figure.axes[0].legend(frameon=False)
     return ran_on(figure, experiment.device)
 
 
 def training_figure(whole: TrainingRun, split: TrainingRun, label: str, order: str, steps: int) -> Figure:
     """Plot the loss and the accuracy of a run on split batches, against one on whole batches."""
-    figure, (left, right) = new_figure(1, 2, margins=(0.65, 0.1, 0.55, 0.4), spacing=(0.28, 0))
+    figure = _loss_and_accuracy(f"{literal(label)}, against BatchNorm on one device", "update")
+    left, right = figure.axes
+    style: dict[str, Any]
     for run, name, style in [
         (whole, "one device", {"color": INK, "marker": "^"}),
         (split, "split", ORDER_STYLES[order]),
     ]:
         updates, accuracies = list(run.accuracies), 100 * np.array([*run.accuracies.values()])
         losses = np.reshape(run.losses, (-1, STEPS_BETWEEN_TESTS)).mean(1)
-        for axes, values, form in [(left, losses, ": {:.2f}"), (right, accuracies, ": {:.1f}%")]:
+        for axes, values, form, top in [
+            (left, losses, ": {:.2f}", 2.4),
+            (right, accuracies, ": {:.1f}%", 100),
+        ]:
             latest = form.format(values[-1]) if updates else ""
             axes.plot(updates, values, markersize=4, label=name + latest, **style)
             axes.legend(frameon=False)
-            axes.set(xlabel="update", xlim=(0, 1.03 * steps))
-    left.set(ylabel="training loss (cross-entropy)", ylim=(0, 2.4))
-    right.set(ylabel="test accuracy (%)", ylim=(0, 100))
-    figure.suptitle(f"{literal(label)}, against BatchNorm on one device")
+            axes.axis((0, 1.03 * steps, 0, top))
+    return figure
+
+
+def _loss_and_accuracy(title: str, xlabel: str) -> Figure:
+    """Make a figure with an empty panel for the training loss, and one for the test accuracy."""
+    figure, (left, right) = new_figure(1, 2, margins=(0.7, 0.2, 0.55, 0.4))
+    left.set(xlabel=xlabel, ylabel="training loss (cross-entropy)")
+    right.set(xlabel=xlabel, ylabel="test accuracy (%)")
+    figure.suptitle(title)
     return figure
 
 

@@ -6,6 +6,7 @@ Each takes the notebook's `globals()`, and runs one step on top of the reader's 
 import copy
 import math
 from collections.abc import Generator
+from itertools import pairwise, product
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from mini_lib.chapters.build_your_own.experiments import (
     sgd,
     timeline_of,
 )
-from mini_lib.chapters.common.checking import require_same_gradients
+from mini_lib.chapters.common.checking import random_doubles, require_same_gradients, small_mlp
 from mini_lib.course.exercise import WrongAnswer, checker, require, require_close
 from mini_lib.course.ranks import Ranks
 from mini_lib.memory import MemoryMeter
@@ -35,7 +36,7 @@ RECOMPUTED = 0.5  # the most activations that a recomputing stage may hold, as a
 @checker
 def check_stage(parts: Parts) -> str:
     """Check the reader's `Stage` against the same layers with no pipeline."""
-    _try_stage(parts["Stage"], nn.Tanh())
+    _try_stage(parts["Stage"])
     return "Three micro-batches were in flight at once, and the update is that of plain PyTorch."
 
 
@@ -104,7 +105,7 @@ def check_recomputing(parts: Parts) -> str:
     """Check that the recomputing stage gives the same gradients, and holds fewer activations."""
     _try_stage(
         parts["RecomputingStage"],
-        nn.Dropout(),
+        nn.Dropout,
         "The recomputation must draw the same random numbers as the forward pass.",
     )
     _require_exact(error_of(parts, 3, 4, "RecomputingStage"), "In your pipeline")
@@ -118,7 +119,7 @@ def check_recomputing(parts: Parts) -> str:
 def check_stashing(parts: Parts) -> str:
     """Check the asynchronous schedule, and that the stage stashes one copy of each weight version."""
     _try_schedule(parts["asynchronous_actions"], flush=False)
-    _try_stage(parts["StashingStage"], nn.Tanh())
+    _try_stage(parts["StashingStage"])
     hint = "A backward pass must use the weights of its own forward pass, and a forward pass the newest."
     _try_asynchronous(parts, "StashingStage", hint)
 
@@ -162,7 +163,7 @@ def check_gap_aware(parts: Parts) -> str:
         "GapAwareStage",
         "Measure how far each weight really moves, momentum included. Before the first update, G is 1.",
     )
-    _try_stage(parts["GapAwareStage"], nn.Tanh())  # with no gap, it is a plain stage
+    _try_stage(parts["GapAwareStage"])  # with no gap, it is a plain stage
     return "The weights are those of the library's GapAware. Run the scoreboard to see how well it learns."
 
 
@@ -201,22 +202,18 @@ def _try_asynchronous(parts: Parts, stage: str, hint: str) -> None:
 
 def _try_exchange(run: Any) -> None:
     """Test a runner. Each of three ranks sends several tensors to both others, and only then receives."""
-    shapes = [(3, 2), (), (2, 1, 2, 1, 1, 2)]
-    examples = [
-        torch.randn(shape, dtype=dtype) for shape in shapes for dtype in (torch.float32, torch.float64)
-    ]
-    examples.append(examples[0].T)  # not contiguous
+    # The second is not contiguous.
+    examples = [torch.randn(3, 2), torch.randn(3, 2).T, random_doubles(()), random_doubles(2, 1, 2, 1, 1, 2)]
 
     def exchange(rank: int, send: Send) -> Generator[int, Tensor, list[tuple[Tensor, Tensor]]]:
-        others, pairs = [(rank + 1) % PROCESSES, (rank + 2) % PROCESSES], []
-        for other in others:
-            for example in examples:
-                tensor = example + rank
-                send(other, tensor)
-                tensor.fill_(-1)
-        for other in others:
-            for example in examples:
-                pairs.append((example + other, (yield other)))
+        messages = list(product([(rank + 1) % PROCESSES, (rank + 2) % PROCESSES], examples))
+        for other, example in messages:
+            tensor = example + rank
+            send(other, tensor)
+            tensor.fill_(-1)
+        pairs = []
+        for other, example in messages:
+            pairs.append((example + other, (yield other)))
         return pairs
 
     for pairs in run(exchange, PROCESSES):
@@ -229,12 +226,12 @@ def _try_exchange(run: Any) -> None:
             )
 
 
-def _try_stage(make_stage: Any, middle: nn.Module, hint: str = "") -> None:
-    """Test a stage class alone, on layers that have `middle` between two linear ones.
+def _try_stage(make_stage: Any, middle: type[nn.Module] = nn.Tanh, hint: str = "") -> None:
+    """Test a stage class alone, on layers that have one of the class `middle` between two linear ones.
 
     It runs three forwards, their backwards in another order, and a step, and then does all that again.
     """
-    layers = nn.Sequential(nn.Linear(3, 16), middle, nn.Linear(16, 2)).double()
+    layers = small_mlp(middle)
     plain = copy.deepcopy(layers)
     stage, optimizer = make_stage(layers, sgd(layers.parameters())), sgd(plain.parameters())
     require(
@@ -242,10 +239,10 @@ def _try_stage(make_stage: Any, middle: nn.Module, hint: str = "") -> None:
         "Keep the arguments as `self.layers` and `self.optimizer`. Later steps use those names.",
     )
     for first in (0, 3):
-        xs, gradients = (torch.randn(3, 5, size, dtype=torch.float64) for size in (3, 2))
+        xs, gradients = random_doubles(3, 5, 3), random_doubles(3, 5, 2)
         leaves = [x.clone().requires_grad_() for x in xs]
         with torch.random.fork_rng(devices=[]):
-            expected = [plain(leaf) for leaf in leaves]
+            expected = list(map(plain, leaves))
         for place, x in enumerate(xs):
             output = stage.forward(first + place, x)
             require_close(output, expected[place], "The output", hint="A forward runs on the newest weights.")
@@ -289,13 +286,13 @@ def _try_schedule(make_actions: MakeActions, flush: bool, batches: int = 6) -> N
                 )
             for batch in range(batches):
                 last = (batch + 1) * microbatches - 1
-                place = actions.index(("B", last)) + 1
+                backward, update = ("B", last), ("U", batch)
                 require(
-                    actions[place : place + 1] == [("U", batch)],
-                    f"{case} worker {rank} should have {('U', batch)} straight after {('B', last)}.",
+                    (backward, update) in pairwise(actions),
+                    f"{case} worker {rank} should have {update} straight after {backward}.",
                 )
                 require(
-                    not flush or ("F", last + 1) not in actions[:place],
+                    not flush or ("F", last + 1) not in actions[: actions.index(update)],
                     f"{case} worker {rank} starts a batch before the previous one's update, so it would be stale.",
                 )
         timeline = timeline_of(schedule)

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector
 
+from mini_lib.chapters.common.checking import random_doubles, read_schedule, weights_of
+from mini_lib.chapters.common.training import training_steps
 from mini_lib.course.exercise import WrongAnswer, require, require_close
 from mini_lib.course.models import residual_mlp
 from mini_lib.course.ranks import RankError, Ranks
 from mini_lib.memory import MemoryMeter
 from mini_lib.optim import GapAware
 from mini_lib.pipeline import Pipeline
-from mini_lib.schedule import Timeline, make_schedule, simulate
+from mini_lib.schedule import Timeline, simulate
 
 Parts = Mapping[str, Any]  # the reader's classes and functions by name, as `globals()` has them
 Action = tuple[str, int]
@@ -102,7 +103,7 @@ def error_of(
     other stage the reference is plain PyTorch. With `accumulate`, all the batches make a single update.
     """
     model = residual_mlp(depth=stages, width=8, features=6).double()
-    batches = [(torch.randn(size, 6).double(), torch.randint(10, (size,))) for size in (10, 12) * stages]
+    batches = [(random_doubles(size, 6), torch.randint(10, (size,))) for size in (10, 12) * stages]
     reference = copy.deepcopy(model)
     if stage in ("StashingStage", "GapAwareStage"):
         make_actions = parts["asynchronous_actions"]
@@ -111,33 +112,21 @@ def error_of(
             reference, stages, F.cross_entropy, optimizer, schedule="async", microbatches=microbatches
         )
         pipe.fit(batches, progress=False)
+    elif accumulate:
+        make_actions = accumulating_actions
+        torch.autograd.backward([F.cross_entropy(reference(inputs), targets) for inputs, targets in batches])
+        sgd(reference.parameters()).step()
     else:
-        make_actions = accumulating_actions if accumulate else parts["synchronous_actions"]
-        train_plain(reference, [batches] if accumulate else zip(batches))
+        make_actions = parts["synchronous_actions"]
+        list(training_steps(reference, sgd(reference.parameters()), batches))
     train_with(parts, model, batches, stage, make_actions, microbatches, run)
-    error = parameters_to_vector(model.parameters()) - parameters_to_vector(reference.parameters())
-    return error.abs().max().item()
-
-
-def train_plain(
-    model: nn.Module, updates: Iterable[Iterable[Any]], make_optimizer: MakeOptimizer = sgd
-) -> None:
-    """Train `model` with no pipeline. Each update adds up the gradients of its batches."""
-    optimizer = make_optimizer(model.parameters())
-    for batches in updates:
-        optimizer.zero_grad()
-        for inputs, targets in batches:
-            F.cross_entropy(model(inputs), targets).backward()
-        optimizer.step()
+    return (weights_of(model) - weights_of(reference)).abs().max().item()
 
 
 def timeline_of(schedule: Iterable[Iterable[Action]]) -> Timeline:
     """Simulate the reader's lists of actions, one for each rank. An update takes no time."""
     lines = [" ".join(f"{kind}{j}" for kind, j in actions if kind != "U") for actions in schedule]
-    try:
-        return simulate(make_schedule(lines))
-    except ValueError as error:  # such as a deadlock
-        raise WrongAnswer(str(error)) from None
+    return simulate(read_schedule(lines))
 
 
 def recomputed_fraction(parts: Parts) -> float:
@@ -182,7 +171,7 @@ def on_processes(serve: Callable[[RankTask, int], Any], ranks: Ranks) -> Runner:
 
 def all_reduce_traffic(parts: Parts, ranks: int, size: int) -> float:
     """Check the sums of the reader's all-reduce, and return the most numbers that any rank sent."""
-    tensors, sent = torch.randn(ranks, size, dtype=torch.float64), [0] * ranks
+    tensors, sent = random_doubles(ranks, size), [0] * ranks
 
     def task(rank: int, send: Send) -> Generator[int, Tensor, Tensor]:
         def counting(to: int, tensor: Tensor) -> None:

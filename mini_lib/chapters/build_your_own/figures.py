@@ -20,19 +20,15 @@ def plot_scores(board: Sequence[Score]) -> Figure:
     sheet.title(
         2, 3, f"The reference solution meets all {len(board)} targets, and your engine meets {met} so far"
     )
-    for x, heading in [
-        (4, "Step"),
-        (54, "Target:\nat most"),
-        (70, "Reference solution\n(recorded)"),
-        (89, "Your engine"),
-    ]:
+    headings = {4: "Step", 54: "Target:\nat most", 70: "Reference solution\n(recorded)", 89: "Your engine"}
+    for x, heading in headings.items():
         sheet.say(x, 9, heading, weight="bold")
     for line, score in enumerate(board):
         y, tick = 15 + 4.4 * line, "\N{CHECK MARK}" if score.met else "\N{BALLOT X}"
         sheet.say(4, y, str(score.step))
         sheet.say(8, y, score.name, ha="left")
-        sheet.say(54, y, f"{score.limit:{score.form}}")
-        sheet.box(70, y, 16, 3.4, f"{score.reference:{score.form}}", GREEN)
+        sheet.say(54, y, format(score.limit, score.form))
+        sheet.box(70, y, 16, 3.4, format(score.reference, score.form), GREEN)
         if score.value is None:
             sheet.say(89, y, "failed: see below" if score.problem else "no score yet", GREY)
         else:

@@ -16,9 +16,9 @@ from mini_lib.chapters.build_your_own.experiments import (
     recomputed_fraction,
     sgd,
     timeline_of,
-    train_plain,
     train_with,
 )
+from mini_lib.chapters.common.training import training_steps
 from mini_lib.course.data import accuracy, batches, fashion_mnist
 from mini_lib.course.device import sized
 from mini_lib.course.exercise import checker
@@ -79,30 +79,32 @@ def scores(parts: Parts, device: torch.device, seed: int = 0) -> Iterator[Score]
     def bubble(name: str) -> float:
         return timeline_of(parts[name](rank, STAGES, MICROBATCHES, BATCHES) for rank in range(STAGES)).bubble
 
-    def misclassified(train: Callable[[nn.Sequential], None]) -> float:
-        model = residual_mlp(seed=seed).to(device)
-        train(model)
+    def misclassified(model: nn.Module) -> float:
         return 1 - float(accuracy(model(test.inputs), test.targets))
 
-    def train_gap_aware(model: nn.Sequential) -> None:
+    def misclassified_by_gap_aware() -> float:
+        model = residual_mlp(seed=seed).to(device)
         train_with(
             parts, model, data, "GapAwareStage", parts["asynchronous_actions"], make_optimizer=scheduled_sgd
         )
+        return misclassified(model)
 
-    plain = misclassified(lambda model: train_plain(model, zip(data), scheduled_sgd))
+    plain = residual_mlp(seed=seed).to(device)
+    list(training_steps(plain, scheduled_sgd(plain.parameters()), data))
+    comparison = f" (plain PyTorch: {misclassified(plain):.0%})"
     measures: list[Callable[[], float]] = [
         lambda: bubble("synchronous_actions"),
         lambda: error_of(parts, STAGES, 4),
         lambda: recomputed_fraction(parts),
         lambda: bubble("asynchronous_actions"),
-        lambda: misclassified(train_gap_aware),
+        misclassified_by_gap_aware,
         lambda: all_reduce_traffic(parts, 8, 64) / 64,
     ]
     for score, measure in zip(TARGETS, measures, strict=True):
         measured: list[float] = []
         verdict = _attempt(measure, measured)
         yield score._replace(
-            name=f"{score.name} (plain PyTorch: {plain:.0%})" if score.step == 7 else score.name,
+            name=score.name + comparison if score.step == 7 else score.name,
             value=measured[0] if measured else None,
             problem="" if verdict.status == "untouched" else verdict.message,
         )

@@ -7,7 +7,6 @@ from itertools import accumulate, pairwise, repeat
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mini_lib.chapters.common.running_table import BUDGET, MIB, Line
@@ -17,7 +16,7 @@ from mini_lib.course.device import Device, device_name, pick_device, sized
 from mini_lib.course.measurements import train_step
 from mini_lib.course.models import char_transformer
 from mini_lib.course.recomputation import Workload
-from mini_lib.course.text import python_help_text
+from mini_lib.course.text import next_token_loss, python_help_text
 from mini_lib.course.timing import ratios, time_in_turns
 from mini_lib.memory import MemoryLog, MemoryMeter
 from mini_lib.pipeline import Pipeline
@@ -25,6 +24,7 @@ from mini_lib.pipeline import Pipeline
 BLOCKS, WIDTH, HEADS, CONTEXT = 8, 256, 4, 64
 VOCABULARY = 256  # a token is one byte of text
 BATCH_SIZE = 16
+loss_fn = next_token_loss
 
 
 def make_model(device: Device = None) -> nn.Sequential:
@@ -41,9 +41,9 @@ def make_batch(device: Device = None) -> tuple[Tensor, Tensor]:
     return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
 
 
-def loss_fn(logits: Tensor, targets: Tensor) -> Tensor:
-    """The cross-entropy of the next token, averaged over all positions."""
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+def make_workload(device: Device = None) -> Workload:
+    """The model with its batch and its loss."""
+    return Workload(make_model(device), Examples(*make_batch(device)), loss_fn)
 
 
 def make_optimizer(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
@@ -126,7 +126,7 @@ def joint_peak(logs: Iterable[MemoryLog]) -> int:
 
 def _time_against_plain_step(work: Callable[[], object], device: torch.device) -> list[float]:
     """In each round, the time of `work` over that of the tour's plain step. One CPU core stands for one device."""
-    plain = Workload(make_model(device), Examples(*make_batch(device)), loss_fn)
+    plain = make_workload(device)
     plain_step = partial(train_step, plain, make_optimizer(plain.model.parameters()))
     with using_threads(1):
         seconds = time_in_turns({"plain": plain_step, "work": work}, sized(5, rehearsal=1), device)

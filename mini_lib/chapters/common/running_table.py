@@ -4,7 +4,6 @@ Each chapter runs alone, so it reads the lines of earlier chapters from the outp
 own notebooks. The cell that measured a line is therefore its only source.
 """
 
-import dataclasses
 import html
 import json
 from collections.abc import Iterator
@@ -34,38 +33,40 @@ class Line(NamedTuple):
     hardware: str
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class RunningTable:
     """A chapter's new lines, under the recorded lines of the chapters before it."""
 
-    chapter: int
-    lines: list[Line]
-
-    def _rows(self) -> Iterator[tuple[object, ...]]:
-        for chapter, line in [*recorded_lines(self.chapter), *((self.chapter, line) for line in self.lines)]:
-            fits = "yes" if line.peak <= BUDGET else "no"
-            time = f"{median(line.times):.2f} ({min(line.times):.2f} to {max(line.times):.2f})"
-            when = "in this run" if chapter == self.chapter else "recorded"
-            yield (
-                chapter,
-                line.technique,
-                line.devices,
-                f"{line.peak / MIB:.1f} MiB",
-                fits,
-                time,
-                f"{when}, {line.hardware}",
-            )
+    def __init__(self, chapter: int, lines: list[Line]) -> None:
+        self.lines = lines
+        self.rows = [
+            HEADINGS,
+            *(_cells_of(earlier, line, "recorded") for earlier, line in recorded_lines(before=chapter)),
+            *(_cells_of(chapter, line, "in this run") for line in lines),
+        ]
 
     def __repr__(self) -> str:
-        return "\n".join(" | ".join(map(str, row)) for row in (HEADINGS, *self._rows()))
+        return "\n".join(" | ".join(row) for row in self.rows)
 
     def _repr_mimebundle_(self, **_options: object) -> dict[str, Any]:
         table = f'<table><caption style="text-align: left">{CAPTION}</caption>'
-        for row in (HEADINGS, *self._rows()):
-            weight = "bold" if row[0] in ("Chapter", self.chapter) else "normal"
-            cells = "".join(f'<td style="text-align: left">{html.escape(str(cell))}</td>' for cell in row)
+        for row in self.rows:
+            weight = "normal" if row[-1].startswith("recorded") else "bold"
+            cells = "".join(f'<td style="text-align: left">{html.escape(cell)}</td>' for cell in row)
             table += f'<tr style="font-weight: {weight}">{cells}</tr>'
         return {"text/html": f"{table}</table>", LINES: {"lines": [line._asdict() for line in self.lines]}}
+
+
+def _cells_of(chapter: int, line: Line, when: str) -> tuple[str, ...]:
+    """One row of the table, in the order of `HEADINGS`."""
+    return (
+        str(chapter),
+        line.technique,
+        str(line.devices),
+        f"{line.peak / MIB:.1f} MiB",
+        "yes" if line.peak <= BUDGET else "no",
+        f"{median(line.times):.2f} ({min(line.times):.2f} to {max(line.times):.2f})",
+        f"{when}, {line.hardware}",
+    )
 
 
 def recorded_lines(before: int) -> Iterator[tuple[int, Line]]:

@@ -1,6 +1,6 @@
 """The widget of the chapter on communication."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import zip_longest
@@ -9,13 +9,11 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.plotting import legend_above
+from mini_lib.chapters.common.plotting import plot_timelines
 from mini_lib.chapters.communication.experiments import LAYERS, WORKERS, median_run, timed_steps
 from mini_lib.course.device import Device, pick_device, sized
-from mini_lib.schedule import Costs, Timeline, make_schedule, simulate
+from mini_lib.schedule import Costs, Event, Timeline, make_schedule, simulate
 from mini_lib.viz.controls import choice, option_slider, slider
-from mini_lib.viz.style import new_figure
-from mini_lib.viz.timeline import action_legend, draw_timeline
 from mini_lib.viz.widget import Drawing, RunWidget
 
 WIDTHS, WIDTHS_ON_GPU = [16, 64, 128, 256, 384, 512], [16, 128, 256, 512, 1024, 2048]
@@ -29,30 +27,25 @@ TITLES = (
 
 def plot_comparison(*timelines: Timeline) -> Figure:
     """Draw the timelines that `TITLES` names, as far as they are known yet, on one scale."""
-    figure, panels = new_figure(3, size=(9, 4.8), margins=(0.6, 0.2, 0.55, 0.65), spacing=(0, 0.45))
-    for axes, title, timeline in zip_longest(panels, TITLES, timelines):
-        draw_timeline(axes, timeline.events if timeline else [], scale=1000, unit="ms")
+    panels = {}
+    for title, timeline in zip_longest(TITLES, timelines):
         result = f"{1000 * timeline.duration:.0f} ms, bubble {timeline.bubble:.0%}" if timeline else "not yet"
-        axes.set_title(f"{title}: {result}", loc="left", size=11)
-        axes.set_xlim(0, 1005 * max((other.duration for other in timelines), default=0.1))
-        axes.label_outer()
-    for timeline in timelines[2:]:
-        _draw_messages(panels[2], timeline)
-        legend_above(figure, handles=action_legend(timeline.events), borderaxespad=0.1)
+        panels[f"{title}: {result}"] = events = timeline.events if timeline else []
+    figure = plot_timelines(panels, panel_height=1.3, scale=1000, unit="ms")
+    _draw_messages(figure.axes[-1], events)
     return figure
 
 
-def _draw_messages(axes: Axes, timeline: Timeline) -> None:
+def _draw_messages(axes: Axes, events: Sequence[Event]) -> None:
     """Draw an arrow from the end of each action that sends a message to the start of the one that uses it."""
-    starts = {(event.kind, event.microbatch, event.stage): event.start for event in timeline.events}
-    for sender in timeline.events:
+    starts = {(event.kind, event.microbatch, event.stage): 1000 * event.start for event in events}
+    for sender in events:
         if sender.bytes:
             start = starts[sender.kind, sender.microbatch, 1 - sender.stage]
-            tail, head = (
-                (1000 * sender.end, 0.2 + 0.6 * sender.stage),
-                (1000 * start, 0.8 - 0.6 * sender.stage),
+            height = 0.8 if sender.stage else 0.2
+            axes.annotate(
+                "", (start, 1 - height), (1000 * sender.end, height), arrowprops={"arrowstyle": "-|>"}
             )
-            axes.annotate("", head, tail, arrowprops={"arrowstyle": "-|>"})
 
 
 def run_comparison(

@@ -2,17 +2,19 @@
 
 from matplotlib.figure import Figure
 
-from mini_lib.viz.sketch import BACKWARD, FORWARD, Sketch
+from mini_lib.chapters.common.diagram import Diagram
+from mini_lib.viz.sketch import BACKWARD, FORWARD
 
 
 def fair_comparison() -> Figure:
     """Draw the steps that every side of a comparison goes through."""
-    sheet = Sketch(20)
+    sheet = Diagram(20)
+    steps = [
+        "the same number of trials,\nscored on held-out samples",
+        "the best trial on new seeds,\nscored on the test set",
+    ]
+    verdict = sheet.node(92, 10, 14, 10, "Is the lead\nlarger than\nthe noise?")
     for y, name in [(5, "method A"), (15, "method B")]:
         sheet.title(1, y, name)
-        sheet.box(31, y, 30, 8, "the same number of trials,\nscored on held-out samples", FORWARD)
-        sheet.arrow((46, y), (51, y))
-        sheet.box(65, y, 28, 8, "the best trial on new seeds,\nscored on the test set", BACKWARD)
-        sheet.arrow((79, y), (85, 10))
-    sheet.say(92, 10, "Is the lead\nlarger than\nthe noise?")
+        sheet.link([*sheet.row(29, y, 29, 8, steps, [FORWARD, BACKWARD], gap=5), verdict])
     return sheet.figure

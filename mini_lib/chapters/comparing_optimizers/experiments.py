@@ -5,7 +5,7 @@ The numbers of updates come from recorded runs, and the time of an update from t
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import median
 
 import numpy as np
@@ -41,24 +41,23 @@ def updates_needed(stale: Sequence[Progress], synchronous: Sequence[Progress]) -
     return loss, [updates_to_hold(run, loss) / quickest(run.settings.seed) for run in stale]
 
 
-def price_of_staleness(runs: Iterable[Progress]) -> dict[tuple[int, int], float]:
-    """Return how many times more updates stale training needs, by (stages, micro-batches).
-
-    Each figure is the median over the seeds of `updates_needed`.
-    """
-    runs = list(runs)
-    synchronous = [run for run in runs if run.settings.does.flush]
-    stale = by_settings(run for run in runs if not run.settings.does.flush)
-    return {
-        (key.stages, key.microbatches): median(updates_needed(own, synchronous)[1])
-        for key, own in stale.items()
-    }
-
-
-@functools.cache
 def recorded() -> list[Progress]:
     """Return the transformer's test runs from the study in docs/recipe.md."""
     return recorded_study("accuracy", "Transformer")
+
+
+@functools.cache
+def recorded_prices() -> dict[tuple[int, int], float]:
+    """Return the price of staleness by (stages, micro-batches): how many times more updates the stale runs needed.
+
+    Each figure is the median over the seeds of `updates_needed`.
+    """
+    synchronous = [run for run in recorded() if run.settings.does.flush]
+    return {
+        (side.stages, side.microbatches): median(updates_needed(seeds, synchronous)[1])
+        for side, seeds in by_settings(recorded()).items()
+        if not side.does.flush
+    }
 
 
 def price_at(prices: dict[tuple[int, int], float], stages: int, microbatches: int) -> float:
@@ -78,8 +77,7 @@ def price_at(prices: dict[tuple[int, int], float], stages: int, microbatches: in
         raise ValueError(
             f"No run had a mean delay above {known[-1][0]:g}. Use fewer stages, or more micro-batches."
         )
-    delays, known_prices = zip(*known, strict=True)
-    return float(np.interp(delay, delays, known_prices))
+    return float(np.interp(delay, *np.transpose(known)))
 
 
 def time_per_update(workers: int, microbatches: int, conditions: Conditions = IDEAL) -> tuple[float, float]:
@@ -108,4 +106,4 @@ def time_per_update(workers: int, microbatches: int, conditions: Conditions = ID
 def time_ratio(workers: int, microbatches: int, conditions: Conditions = IDEAL) -> float:
     """Return the time that "async" takes to reach the target loss, over the synchronous time."""
     asynchronous, synchronous = time_per_update(workers, microbatches, conditions)
-    return price_at(price_of_staleness(recorded()), workers, microbatches) * asynchronous / synchronous
+    return price_at(recorded_prices(), workers, microbatches) * asynchronous / synchronous

@@ -2,17 +2,16 @@
 
 from matplotlib.figure import Figure
 
-from mini_lib.viz.sketch import Sketch
+from mini_lib.chapters.common.diagram import Diagram
 from mini_lib.viz.style import GREEN, GREY, SKY
 
 
 def ring() -> Figure:
     """Draw what three ranks hold after each round of a ring all-reduce."""
-    sheet = Sketch(30)
+    sheet = Diagram(30, "Blue: a partial sum that has just arrived. Green: a finished sum.")
     sheet.title(1, 2, "Each rank sends one slice to the rank below it, and the last rank to the first")
     sheet.say(45, 7, "reduce-scatter: add what arrives")
     sheet.say(82, 7, "all-gather: keep what arrives")
-    sheet.say(54, 28, "Blue: a partial sum that has just arrived. Green: a finished sum.")
     held = [[1, 2, 3], [10, 20, 30], [100, 200, 300]]
     for panel, heading in enumerate(["at the start", "round 0", "round 1", "round 0", "round 1"]):
         left = 11.5 + 18.6 * panel

@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from mini_lib.chapters.common.checking import random_doubles, weights_of
+from mini_lib.chapters.common.training import training_steps
 from mini_lib.course.exercise import WrongAnswer, checker, require, require_close
 from mini_lib.pipeline import Pipeline
 from mini_lib.tree import tensors_in
@@ -49,14 +52,13 @@ def check_layers(to_layers: Callable[[Any], Iterable[nn.Module]], net: nn.Module
         all(len(list(layer.parameters())) <= 2 for layer in model),
         "One layer holds several of the net's modules, so they cannot go to different stages.",
     )
-    x, target = torch.randn(2, 6, 8, dtype=torch.float64)
+    x, target = random_doubles(2, 6, 8)
     F.mse_loss(plain(x), target).backward()
     hint = "The head needs the stem's output, so every layer between them must pass it on."
     require_close(model(x), plain(x), "The output", hint=hint)
 
-    pipe = Pipeline(
-        model, len(model), F.mse_loss, lambda params: torch.optim.SGD(params, lr=1), None, "gpipe", 2
-    )
+    sgd = partial(torch.optim.SGD, lr=1)
+    pipe = Pipeline(model, len(model), F.mse_loss, sgd, schedule="gpipe", microbatches=2)
     try:
         pipe.fit([(x, target)], progress=False)
     except RuntimeError:
@@ -90,7 +92,7 @@ def check_cut(
             raise WrongAnswer(f"{case}, predict fails on a micro-batch: {error!r}. {hint}") from None
         hint += " The samples must stay in their order."
         require_close(torch.cat(found), predict(batch), f"{case}, the prediction", tolerance=1e-5, hint=hint)
-        sizes = [len(each) for each in found]
+        sizes = list(map(len, found))
         require(
             max(sizes) - min(sizes) <= 1, f"{case}, the sizes are {sizes}. They may differ by one at most."
         )
@@ -108,10 +110,7 @@ def check_snapshot(snapshot: Callable[..., Any], restore: Callable[..., object])
         return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
 
     def train(model: nn.Module, optimizer: Any, scheduler: Any, data: torch.Tensor) -> None:
-        for x, target in data:
-            optimizer.zero_grad()
-            F.mse_loss(model(x), target).backward()
-            optimizer.step()
+        for _ in training_steps(model, optimizer, data, F.mse_loss):
             scheduler.step()
 
     def state(model: nn.Module, optimizer: Any, scheduler: Any) -> dict[str, list[Any]]:
@@ -139,9 +138,7 @@ def check_snapshot(snapshot: Callable[..., Any], restore: Callable[..., object])
             "Save that too, as a copy that later updates cannot change.",
         )
     train(*second, batches[3:])
-    require_close(
-        second[0].get_parameter("0.weight"), first[0].get_parameter("0.weight"), "The resumed weight"
-    )
+    require_close(weights_of(second[0]), weights_of(first[0]), "A weight of the resumed run")
     return (
         "The resumed run ends on the unbroken run's weights. pipe.save keeps the same things for each stage."
     )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mini_lib.chapters.common.checking import held_out_accuracies
+from mini_lib.chapters.common.checking import held_out_accuracies, random_doubles
 from mini_lib.course.exercise import as_number, checker, require, require_close
 from mini_lib.course.settings import Settings
 from mini_lib.optim import GapAware
@@ -22,12 +22,13 @@ def check_gap_aware_sgd(make_optimizer: Callable[[Tensor, float], Any]) -> str:
 
     After one update, the typical step and the gap both equal that update's length, so the penalty must be 2.
     """
-    weight, first = torch.zeros(2, dtype=torch.float64), torch.tensor([1.0, -4.0], dtype=torch.float64)
+    first = torch.tensor([1, -4]).double()
+    weight = torch.zeros_like(first)
     answer = make_optimizer(weight, 0.1)
     remembered = answer.remember()
     answer.update(first.clone(), remembered)
     require(weight.any(), "The weight has not moved. Update it in place.")
-    answer.update(torch.ones(2, dtype=torch.float64), remembered)
+    answer.update(torch.ones_like(first), remembered)
     penalties = 0.1 / (-0.1 * first - weight)
     require(
         not math.isclose(penalties[0], 1),
@@ -40,11 +41,11 @@ def check_gap_aware_sgd(make_optimizer: Callable[[Tensor, float], Any]) -> str:
     require_close(
         penalties[0], 2, "After one typical step, the penalty", hint="The running mean starts at 0."
     )
-    weight = torch.randn(3, 2, dtype=torch.float64)
+    weight = random_doubles(3, 2)
     twin = weight.clone().requires_grad_()
     answer, optimizer = make_optimizer(weight, 0.3), GapAware(torch.optim.SGD([twin], lr=0.3))
     forwards = []
-    for update, gradient in enumerate(torch.randn(6, 3, 2, dtype=torch.float64)):
+    for update, gradient in enumerate(random_doubles(6, 3, 2)):
         forwards.append((answer.remember(), twin.detach().clone()))
         remembered, forward_weight = forwards[max(0, update - 2)]
         answer.update(gradient.clone(), remembered)
@@ -64,7 +65,6 @@ def check_rescue(lr: float, momentum: float) -> str:
     settings = Settings("sgd", "stale", rate=lr, momentum=momentum)
     require(momentum >= 0.3, f"The momentum must be at least 0.3, and is {momentum}.")
     mean = fmean(held_out_accuracies(settings, "Take smaller steps."))
-    require(
-        mean >= RESCUE_TARGET, f"The three seeds average {mean:.1%}, and the target is {RESCUE_TARGET:.1%}."
-    )
-    return f"The three seeds average {mean:.1%}, with no mitigation at all."
+    result = f"The three seeds average {mean:.1%}"
+    require(mean >= RESCUE_TARGET, f"{result}, and the target is {RESCUE_TARGET:.1%}.")
+    return f"{result}, with no mitigation at all."

@@ -2,12 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.plotting import legend_above
+from mini_lib.chapters.common.plotting import add_legend
 from mini_lib.course.experiment import Progress
 from mini_lib.course.names import method_name
 from mini_lib.course.tuning import by_settings
@@ -33,29 +31,23 @@ def accuracy_figure(
     `across` is "learning rate", or else the word for the stages, such as "workers". A line is the mean of the seeds,
     and its band their range. A run that has diverged counts as 0.
     """
-    figure, axes = new_figure(1, len(panels), size=(8, 3.9), sharey=True, squeeze=False)
-    for panel, (name, runs) in zip(axes.flat, panels.items(), strict=True):
+    figure, _ = new_figure(1, len(panels), size=(8, 3.9), sharey=True)
+    for axes, (name, runs) in zip(figure.axes, panels.items(), strict=True):
         lines: dict[str, dict[float, list[float]]] = defaultdict(dict)
         for settings, seeds in by_settings(runs).items():
             x = settings.rate if across == "learning rate" else settings.stages
             lines[method_name(settings.method)][x] = [100 * run.accuracy for run in seeds]
         for method, points in lines.items():
             xs = sorted(points)
-            style: dict[str, Any] = {
-                "color": METHOD_COLOURS[method],
-                "marker": "o",
-                "markersize": 4,
-                "label": method,
-            }
-            band(panel, xs, np.transpose([points[x] for x in xs]).tolist(), style)
-        panel.set(xscale="log", xlabel=across)
-        panel.minorticks_off()
+            style = {"color": METHOD_COLOURS[method], "marker": "o", "markersize": 4, "label": method}
+            band(axes, xs, list(zip(*map(points.get, xs), strict=True)), style)
+        axes.set(title=name, xlabel=across, ylabel="test accuracy (%)", xscale="log")
+        axes.minorticks_off()
         if across != "learning rate":
-            panel.set_xticks(sorted({run.settings.stages for run in runs}))
-        panel.xaxis.set_major_formatter("{x:g}")
-        panel.set_title(name, fontsize=10)
-    lowest = min(run.accuracy for runs in panels.values() for run in runs)
-    axes[0, 0].set(ylabel="test accuracy (%)", ylim=(100 * lowest, None))
-    figure.suptitle(title, fontsize=11)
-    legend_above(figure, handles=axes[0, 0].lines, loc="outside lower center")
+            axes.set_xticks(sorted({run.settings.stages for run in runs}))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.label_outer()
+    axes.set_ylim(bottom=100 * min(run.accuracy for runs in panels.values() for run in runs))
+    figure.suptitle(title)
+    add_legend(figure, axes.lines)
     return figure

@@ -2,29 +2,25 @@
 
 from matplotlib.figure import Figure
 
-from mini_lib.viz.sketch import ACTIVATIONS, WEIGHTS, Sketch
+from mini_lib.chapters.common.diagram import Diagram
+from mini_lib.viz.sketch import ACTIVATIONS, WEIGHTS
 
 
 def recomputation() -> Figure:
     """Draw which activations are held without recomputation, with it, and while a block runs again."""
-    sheet = Sketch(30)
-    moments = {
-        "No recomputation": range(12),
-        "Only inputs kept": range(0, 12, 4),
-        "Recomputing block 2": [0, 4, 8, 9, 10, 11],
-    }
-    for block in range(3):
-        sheet.box(37.5 + 25 * block, 3, 23, 4, f"block {block}", WEIGHTS)
-    for line, (name, kept) in enumerate(moments.items()):
-        sheet.title(1, 9.5 + 6 * line, name)
-        for place in range(12):
-            x = 28.8 + 25 * (place // 4) + 5.8 * (place % 4)
-            sheet.box(
-                x, 9.5 + 6 * line, 4, 4, "" if place % 4 else "in", ACTIVATIONS if place in kept else None
-            )
-    sheet.say(
-        50,
-        27.5,
+    sheet = Diagram(
+        30,
         "Filled boxes are activations in memory. A block's input (in) is enough to compute the others again.",
     )
+    sheet.row(37.5, 3, 23, 4, ["block 0", "block 1", "block 2"], [WEIGHTS], gap=2)
+    for y, moment, held_blocks in [
+        (9.5, "No recomputation", [0, 1, 2]),
+        (15.5, "Only inputs kept", []),
+        (21.5, "Recomputing block 2", [2]),
+    ]:
+        sheet.title(1, y, moment)
+        for block in range(3):
+            x = 28.8 + 25 * block
+            sheet.box(x, y, 4, 4, "in", ACTIVATIONS)
+            sheet.row(x + 5.8, y, 4, 4, [""] * 3, [ACTIVATIONS if block in held_blocks else None], gap=1.8)
     return sheet.figure

@@ -8,7 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from mini_lib.chapters.common.checking import require_same_gradients
+from mini_lib.chapters.common.checking import (
+    require_same_gradients,
+    require_same_state,
+    small_mlp,
+    watch_passes,
+)
 from mini_lib.chapters.common.running_example import CONTEXT, VOCABULARY, loss_fn, make_model
 from mini_lib.course.data import Examples
 from mini_lib.course.exercise import checker, require, require_close
@@ -27,7 +32,7 @@ def check_kept_bytes(kept_bytes: Callable[[int, int, str], int]) -> str:
         "relu": "ReLU saves its output, and the next layer saves the same tensor.",
     }
     for activation, hint in hints.items():
-        for samples, width in torch.randint(2, 40, (4, 2)).tolist():
+        for samples, width in [(7, 12), (30, 5), (2, 33)]:
             mlp = nn.Sequential(
                 nn.Linear(width, 4 * width), make_activation(activation), nn.Linear(4 * width, width)
             )
@@ -39,35 +44,19 @@ def check_kept_bytes(kept_bytes: Callable[[int, int, str], int]) -> str:
     return "The meter agrees to the byte."
 
 
-class _OneMicrobatchAtATime(nn.Module):
-    """Passes its input on. It rejects a micro-batch that is too large, or that starts before the last has ended."""
-
-    def __init__(self, limit: int) -> None:
-        super().__init__()
-        self.limit, self.waiting = limit, False
-
-    def forward(self, x: Tensor) -> Tensor:
-        require(
-            len(x) <= self.limit, f"The model got {len(x)} samples at once, and the limit is {self.limit}."
-        )
-        require(
-            not self.waiting,
-            "Run each micro-batch's backward pass before the next forward, to free its activations.",
-        )
-        if x.requires_grad:
-            self.waiting = True
-            x.register_hook(lambda _: setattr(self, "waiting", False))
-        return x
-
-
 @checker
 def check_accumulate_any(accumulate_any: Callable[[nn.Module, Tensor, Tensor, int], object]) -> str:
     """Check that micro-batches of any size give the batch's gradient, and run one at a time."""
     for samples, limit in [(12, 4), (10, 4), (7, 2), (11, 5), (3, 8)]:
-        plain = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 3))
-        model = copy.deepcopy(plain).append(_OneMicrobatchAtATime(limit))
-        inputs, targets = torch.randn(samples, 5), torch.randint(3, (samples,))
+        plain = small_mlp().float()
+        model = copy.deepcopy(plain)
+        inputs, targets = torch.randn(samples, 3), torch.randint(2, (samples,))
+        passes = watch_passes(model, limit)
         accumulate_any(model, inputs, targets, limit)
+        require(
+            "FF" not in "".join(passes),
+            "Run each micro-batch's backward pass before the next forward, to free its activations.",
+        )
         F.cross_entropy(plain(inputs), targets).backward()
         hint = f"That is with {samples} samples, at most {limit} at once. Does every sample count equally?"
         require_same_gradients(model, plain, hint, if_missing="Call backward, and leave the result in .grad.")
@@ -82,7 +71,7 @@ def check_second_forward(second_forward: Callable[[nn.Module, Tensor], Tensor]) 
     block = nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3, momentum=0.3), nn.Tanh(), inner)
     x = torch.randn(8, 3, 5, requires_grad=True)
     block(x + 1)  # so that the statistics are not those that a reset would give
-    plain, before = copy.deepcopy(block), copy.deepcopy(block.state_dict())
+    plain, before = copy.deepcopy(block), copy.deepcopy(block)
 
     same_x = x.detach().requires_grad_()
     with seeded(1):
@@ -105,39 +94,30 @@ def check_second_forward(second_forward: Callable[[nn.Module, Tensor], Tensor]) 
         )
         raise
     expected.exp().sum().backward()
-    _require_state(block, before, "has changed.")
+    require_same_state(block, before, "The block's {} has changed.")
     require_same_gradients(block, plain, if_missing="Copy only the buffers.", tolerance=1e-4)
     require(x.grad is not None, "No gradient reached x, so the layers before this block would never train.")
     require_close(x.grad, same_x.grad, "The gradient of x", tolerance=1e-4)
 
-    plain.load_state_dict(before)
-    block(2 * x), plain(2 * x)
-    _require_state(
-        block, plain.state_dict(), "is wrong after the next ordinary forward. Undo what you switch off."
+    block(2 * x), before(2 * x)
+    require_same_state(
+        block, before, "The block's {} is wrong after the next ordinary forward. Undo what you switch off."
     )
     return "It gives the same output and gradients, and leaves the block as it was."
-
-
-def _require_state(block: nn.Module, expected: dict[str, Tensor], problem: str) -> None:
-    state = block.state_dict()
-    for name, tensor in expected.items():
-        require(name in state and torch.allclose(state[name], tensor), f"The block's {name} {problem}")
 
 
 @checker
 def check_budget(save_memory: Callable[[nn.Module], object]) -> str:
     """Check that the changed model has the same gradients, and meets the limits on memory and FLOPs."""
     batch = Examples(*torch.randint(VOCABULARY, (2, 4, CONTEXT)))
-    work = Workload(make_model("cpu"), batch, loss_fn)
-    own = dict(work.model.named_parameters())  # a wrapper may give them other names
+    work, plain = (Workload(make_model("cpu"), batch, loss_fn) for _ in range(2))
+    own_weights = nn.ParameterList(work.model.parameters())  # whatever the answer wraps or removes
     save_memory(work.model)
 
-    plain = Workload(make_model("cpu"), batch, loss_fn)
     memory = measure_memory(work).peak_of("activations") / measure_memory(plain).peak_of("activations")
     extra = _count_flops(work) / _count_flops(plain) - 1
-    for name, weight in plain.model.named_parameters():
-        require(own[name].grad is not None, f"{name} no longer trains. Keep every layer, and freeze none.")
-        require_close(own[name].grad, weight.grad, f"The gradient of {name}", tolerance=1e-5)
+    if_missing = "It no longer trains. Keep every layer, and freeze none."
+    require_same_gradients(own_weights, plain.model, if_missing=if_missing, tolerance=1e-5)
 
     result = f"Activations peak at {memory:.1%} of the plain model's, for {extra:.1%} more FLOPs."
     require(memory <= MEMORY_LIMIT, f"{result} The limit on memory is {MEMORY_LIMIT:.0%}.")

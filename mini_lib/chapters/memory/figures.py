@@ -1,55 +1,47 @@
 """The figures and the widget of the chapter on memory."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.running_example import BLOCKS, loss_fn, make_batch, make_model
-from mini_lib.chapters.common.running_table import BUDGET, MIB
+from mini_lib.chapters.common.plotting import step_figure
+from mini_lib.chapters.common.running_example import BLOCKS, make_workload
+from mini_lib.chapters.common.running_table import MIB
 from mini_lib.course.data import Examples
 from mini_lib.course.device import Device, pick_device
-from mini_lib.course.recomputation import Plan, Workload, watch_memory
-from mini_lib.memory import MemoryLog
+from mini_lib.course.recomputation import Plan, watch_memory
 from mini_lib.viz.controls import option_slider, slider
-from mini_lib.viz.recomputation import idle_optimizer, plot_memory, step_controls
-from mini_lib.viz.style import INDIGO, INK, WINE, new_figure
+from mini_lib.viz.recomputation import idle_optimizer, step_controls
+from mini_lib.viz.style import INDIGO, WINE, new_figure
 from mini_lib.viz.widget import Drawing, RunWidget
 
 Costs = Mapping[int, tuple[int, int]]  # the peak of activations in bytes, and the FLOPs
 
 
-def step_figure(log: MemoryLog | None, title: str = "One training step of the running example") -> Figure:
-    """Plot the memory of one step of the running example over time, against its budget."""
-    figure = plot_memory({title: log})
-    (axes,) = figure.axes
-    budget = BUDGET / MIB
-    axes.axhline(budget, color=INK, linestyle="--")
-    axes.text(1.005, budget, "budget", va="center", transform=axes.get_yaxis_transform())
-    axes.set_ylim(top=max(axes.get_ylim()[1], 1.1 * budget))
-    figure.subplots_adjust(right=0.91)
-    return figure
-
-
 def tradeoff_figure(by_blocks: Costs, by_segment: Costs) -> Figure:
     """Plot the extra FLOPs against the peak of activations, by blocks recomputed and by the length of a segment."""
-    figure, axes = new_figure(size=(8, 3.6))
+    figure, axes = new_figure(size=(9, 3.6))
     _, plain_flops = by_blocks[0]
-    families = [
-        (by_blocks, "some blocks, each alone", "{} blocks", INDIGO, (-24, -14)),
-        (by_segment, "all blocks, in segments of k", "k = {}", WINE, (0, 8)),
-    ]
-    for costs, label, name, colour, offset in families:
-        points = {key: (peak / MIB, 100 * (flops / plain_flops - 1)) for key, (peak, flops) in costs.items()}
-        axes.plot(*zip(*points.values(), strict=True), "o-", color=colour, label=label)
-        for key, point in points.items():
-            axes.annotate(
-                name.format(key), point, offset, textcoords="offset points", ha="center", color=colour
-            )
-    axes.set(xlabel="peak of activations (MiB)", ylabel="extra FLOPs (%)", xlim=(0, None), ylim=(-5, 37))
-    axes.set_title("Recomputing more blocks trades FLOPs for memory, and longer segments cost more of both")
-    axes.title.set_fontsize(11)
-    axes.legend(frameon=False, loc="lower left")
+    for costs, label, name, colour in [
+        (by_blocks, "some blocks, each alone", "{} blocks", INDIGO),
+        (by_segment, "all blocks, in segments of k", "k = {}", WINE),
+    ]:
+        points = [(peak / MIB, 100 * (flops / plain_flops - 1)) for peak, flops in costs.values()]
+        axes.plot(*np.transpose(points), "o-", color=colour, label=label)
+        for key, point in zip(costs, points, strict=True):
+            axes.annotate(name.format(key), point, (4, 5), textcoords="offset points", color=colour)
+    axes.set(
+        xlabel="peak of activations (MiB)",
+        ylabel="extra FLOPs (%)",
+        xmargin=0.12,
+        ymargin=0.15,
+        xlim=(0, None),
+    )
+    axes.legend(frameon=False)
+    figure.suptitle("Recomputing more blocks trades FLOPs for memory, and longer segments cost more of both")
     return figure
 
 
@@ -61,11 +53,10 @@ def memory_widget(device: Device = None) -> RunWidget:
         microbatches: int, blocks: int, segment: int, optimizer: str, offload: bool = False
     ) -> Iterator[Drawing]:
         yield partial(step_figure, None)
-        batch = Examples(*make_batch(device))
-        model = Plan(blocks, segment, offload).apply(Workload(make_model(device), batch, loss_fn)).model
-        parts = zip(batch.inputs.chunk(microbatches), batch.targets.chunk(microbatches), strict=True)
-        works = [Workload(model, Examples(*part), loss_fn) for part in parts]
-        for log in watch_memory(works, idle_optimizer(optimizer, model, foreach=False)):
+        whole = Plan(blocks, segment, offload).apply(make_workload(device))
+        parts = zip(*(tensor.chunk(microbatches) for tensor in whole.batch), strict=True)
+        works = [replace(whole, batch=Examples(*part)) for part in parts]
+        for log in watch_memory(works, idle_optimizer(optimizer, whole.model, foreach=False)):
             yield partial(step_figure, log)
 
     return RunWidget(

@@ -1,23 +1,23 @@
 """A sketch of the chapter's idea. It shows no measurement."""
 
-import math
-
-import torch
 from matplotlib.figure import Figure
 
-from mini_lib.viz.sketch import Sketch
-from mini_lib.viz.style import BLUE, GREY, WINE
+from mini_lib.chapters.common.diagram import Diagram
+from mini_lib.viz.style import BLUE, WINE
 
 
 def float_bits() -> Figure:
     """Draw the sign, exponent and fraction bits of three floating-point formats."""
-    sheet = Sketch(25)
-    for line, dtype in enumerate((torch.float32, torch.float16, torch.bfloat16)):
-        fraction, bits = round(-math.log2(torch.finfo(dtype).eps)), torch.finfo(dtype).bits
-        exponent, y = bits - 1 - fraction, 5.5 + 8 * line
-        sheet.title(1, y, str(dtype).removeprefix("torch."))
-        for place, colour in enumerate([GREY, *[WINE] * exponent, *[BLUE] * fraction]):
-            sheet.box(13.5 + 2.7 * place, y, 2.3, 3.4, "" if place else "±", colour)
+    sheet = Diagram(25)
+    for y, name, exponent, fraction in [
+        (5.5, "float32", 8, 23),
+        (13.5, "float16", 5, 10),
+        (21.5, "bfloat16", 8, 7),
+    ]:
+        sheet.title(1, y, name)
+        sheet.box(13.5, y, 2.3, 3.4, "±")
+        colours = [WINE] * exponent + [BLUE] * fraction
+        bits = sheet.row(16.2, y, 2.3, 3.4, [""] * len(colours), colours)
         sheet.say(15, y - 3.3, f"{exponent} exponent bits", WINE, ha="left")
-        sheet.say(12 + 2.7 * bits, y - 3.3, f"{fraction} fraction bits", BLUE, ha="right")
+        sheet.say(bits[-1].x, y - 3.3, f"{fraction} fraction bits", BLUE, ha="right")
     return sheet.figure

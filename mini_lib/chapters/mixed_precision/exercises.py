@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mini_lib.chapters.common.checking import Applies, weights_of
 from mini_lib.course.exercise import checker, require, require_close
 from mini_lib.tree import tensors_in
 
@@ -42,56 +42,36 @@ class _OnlyBfloat16(TorchDispatchMode):
         return result
 
 
-# For each case of a scaled step: the size of the gradients of a matrix and of a bias, and a hint.
-STEP_CASES = {
-    "a gradient shorter than 1": (
-        (0.01, 0.01),
+# For each case of a scaled step: the sizes of the gradients of a matrix and of a bias, and a hint.
+STEP_CASES = [
+    (
+        "a gradient shorter than 1",
+        0.01,
+        0.01,
         "Clipping should leave it alone. Is it the true one, unscaled?",
     ),
-    "a long gradient": (
-        (2, 5),
-        "Clip the norm of all the weights together, and clear any .grad that you use.",
-    ),
-    "an overflow in the last weight": (
-        (1, 1e3),
-        "No weight may move then. It overflows only under the scale.",
-    ),
-    "an overflow in the first weight": ((1e3, 1), "No weight may move then."),
-    "a NaN": ((1, math.nan), "No weight may move then."),
-    "a finite gradient after an overflow": ((0.01, 0.01), "Is something left in .grad?"),
-}
+    ("a long gradient", 2, 5, "Clip the norm of all the weights together, and clear any .grad that you use."),
+    ("an overflow in the last weight", 1, 1e3, "No weight may move then. It overflows only under the scale."),
+    ("an overflow in the first weight", 1e3, 1, "No weight may move then."),
+    ("a NaN", 1, math.nan, "No weight may move then."),
+    ("a finite gradient after an overflow", 0.01, 0.01, "Is something left in .grad?"),
+]
 
 
 @checker
 def check_scaled_step(scaled_step: Callable[[list[Tensor], Tensor, float], float]) -> str:
     """Compare steps under several loss scales with unscaled steps that torch has clipped."""
-    weights = [torch.randn(3, 4, requires_grad=True), torch.randn(3, requires_grad=True)]
-    for (case, (sizes, hint)), scale in zip(STEP_CASES.items(), cycle([1024.0, 256.0, 4096.0])):
-        slopes = [
-            (size * torch.randn_like(weight)).half() for size, weight in zip(sizes, weights, strict=True)
-        ]
-        expected, gradient = parameters_to_vector(weights), parameters_to_vector(slopes)
-        finite = (scale * gradient).isfinite().all()
+    layer = nn.Linear(4, 3)
+    for (case, of_matrix, of_bias, hint), scale in zip(STEP_CASES, cycle([1024.0, 256.0, 4096.0])):
+        gradient = torch.cat([of_matrix * torch.randn(12), of_bias * torch.randn(3)]).half()
+        expected, finite = weights_of(layer), (scale * gradient).isfinite().all()
         if finite:
             expected = expected - 0.1 * gradient.float() / gradient.float().norm().clamp(min=1)
-        loss = (parameters_to_vector(weights).half() * gradient).float().sum()
-        next_scale = scaled_step(list(weights), loss, scale)
-        require_close(
-            parameters_to_vector(weights), expected, f"With {case}, a weight", tolerance=1e-5, hint=hint
-        )
+        loss = (weights_of(layer).half() * gradient).float().sum()
+        next_scale = scaled_step(list(layer.parameters()), loss, scale)
+        require_close(weights_of(layer), expected, f"With {case}, a weight", tolerance=1e-5, hint=hint)
         require_close(next_scale, scale if finite else scale / 2, f"With {case}, the next scale")
     return "It unscales, checks and clips, in that order."
-
-
-class _Applies(nn.Module):
-    """A layer that applies a function."""
-
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.function(x)
 
 
 # Layers that fail in float16 on inputs of about 1, and how each fails.
@@ -108,11 +88,11 @@ def check_culprit(culprit: Callable[[nn.Sequential, Tensor], int | None]) -> str
 
     def blamed(place: int, function: Callable[[Tensor], Tensor]) -> int | None:
         model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16)).insert(
-            place, _Applies(function)
+            place, Applies(function)
         )
-        before = parameters_to_vector(model.parameters())
+        before = weights_of(model)
         answer = culprit(model, torch.randn(8, 16))
-        unchanged = torch.equal(parameters_to_vector(model.parameters()).float(), before)
+        unchanged = weights_of(model).float().equal(before)
         require(unchanged, "The model's own weights have been rounded: half() works in place. Use a copy.")
         return answer
 

@@ -21,13 +21,11 @@ from mini_lib.course.policies import compare_policies
 from mini_lib.course.precision import FORMATS
 from mini_lib.viz.controls import choice, option_slider, slider
 from mini_lib.viz.precision import show_policies
-from mini_lib.viz.series import add_series
-from mini_lib.viz.style import GREY, INK, VERMILION, dtype_colour, new_figure, pin_labels
+from mini_lib.viz.style import GREY, INK, VERMILION, dtype_colour, new_figure
 from mini_lib.viz.widget import Widget
 
 # float16 rounds to zero whatever is at most half of its smallest number, 2 ** -24.
 FLOAT16_LOW, FLOAT16_NORMAL, FLOAT16_HIGH = -25, -14, math.log2(65520)
-SIZE_LIMITS = (-48, 42)
 
 
 def policy_widget(device: Device = None) -> Widget:
@@ -43,61 +41,44 @@ def policy_widget(device: Device = None) -> Widget:
 
 def scaling_figure(study: GradientStudy, scale_power: int, microbatch_power: int) -> Figure:
     """Plot the scaled gradients against float16's range, and the resulting error at each loss scale."""
-    figure, (left, right) = new_figure(
-        1,
-        2,
-        size=(8, 3.6),
-        margins=(0.6, 0.15, 0.55, 0.4),
-        spacing=(0.25, 0),
-        grid=False,
-        width_ratios=(3, 2),
-    )
+    figure, (left, right) = new_figure(1, 2, margins=(0.7, 0.15, 0.55, 0.4), grid=False)
     _draw_sizes(left, study.log2_sizes.numpy() + scale_power - microbatch_power)
     _draw_errors(right, study, scale_power, microbatch_power)
-    for axes in (left, right):
-        pin_labels(axes, left=0.38)
     return figure
 
 
 def _draw_sizes(axes: Axes, sizes: np.ndarray) -> None:
     """Draw a histogram of the gradients' log2 `sizes`, over the range that float16 can hold."""
-    counts, edges = np.histogram(sizes, SIZE_LIMITS[1] - SIZE_LIMITS[0], SIZE_LIMITS)
+    # The subnormal numbers have fewer digits. They lie under only one of the two bands, and so are paler.
+    for low in (FLOAT16_LOW, FLOAT16_NORMAL):
+        axes.axvspan(low, FLOAT16_HIGH, color=dtype_colour("float16"), alpha=0.13, linewidth=0)
+    axes.text(-4.5, 0.93, "the range of float16", ha="center", transform=axes.get_xaxis_transform())
+    counts, edges = np.histogram(sizes, range(-48, 43))
     percents = 100 * counts / len(sizes)
-    top = percents.max()
-    axes.stairs(percents, edges, fill=True, color=GREY, zorder=2)
-    bins = np.column_stack([edges[:-1], 0 * percents, edges[1:], percents])
-    add_series(axes, bins, {"log2 from": edges[:-1], "log2 to": edges[1:], "gradients (%)": percents})
-    # The subnormal numbers, which have fewer digits, get the paler shade.
-    for low, high, alpha in [(FLOAT16_LOW, FLOAT16_NORMAL, 0.1), (FLOAT16_NORMAL, FLOAT16_HIGH, 0.25)]:
-        axes.axvspan(low, high, color=dtype_colour("float16"), alpha=alpha, linewidth=0)
-    axes.text((FLOAT16_LOW + FLOAT16_HIGH) / 2, 1.1 * top, "the range of float16", ha="center", va="center")
-    axes.set(xlim=SIZE_LIMITS, ylim=(0, 1.2 * top), xticks=[FLOAT16_LOW, FLOAT16_NORMAL, 0, 16])
-    axes.set(xlabel="log2 of a scaled gradient", ylabel="gradients (%)")
-    axes.locator_params("y", nbins=2)
-    # The tail is too thin to see, so mark its end.
-    axes.plot(sizes.max(), 0.04 * top, "v", color=INK, gid="marker of the largest")
+    axes.stairs(percents, edges, fill=True, color=GREY)
+    axes.plot(edges[:-1] + 0.5, percents, linewidth=0, gid="histogram")  # for the pointer and Save to read
+    axes.plot(sizes.max(), 0.5, "v", color=INK, gid="marker of the largest")  # the tail is too thin to see
     lost, infinite = _percentage(sizes <= FLOAT16_LOW), _percentage(sizes >= FLOAT16_HIGH)
-    axes.set_title(f"In float16, {lost} become zero and {infinite} infinite", fontsize=10)
+    axes.set(xlabel="log2 of a scaled gradient", xlim=(-48, 42), xticks=[FLOAT16_LOW, FLOAT16_NORMAL, 0, 16])
+    axes.set(ylabel="gradients (%)", ylim=(0, 1.2 * percents.max()))
+    axes.set_title(f"In float16, {lost} become zero and {infinite} infinite", size=10)
 
 
 def _draw_errors(axes: Axes, study: GradientStudy, scale_power: int, microbatch_power: int) -> None:
     """Draw each format's error in the weights' gradient by loss scale. A cross marks an overflow."""
-    powers = np.array(SCALE_POWERS)
     for name, errors in study.errors.items():
-        colour = dtype_colour(name)
-        percents = 100 * np.array([errors[power - microbatch_power] for power in SCALE_POWERS])
-        axes.plot(powers, percents, ".-", color=colour, label=name)
-        overflows = powers[~np.isfinite(percents)]
-        axes.scatter(overflows, np.full(len(overflows), 140), s=16, color=colour, marker="x")
+        percents = np.array([100 * errors[power - microbatch_power] for power in SCALE_POWERS])
+        axes.plot(SCALE_POWERS, percents, ".-", color=dtype_colour(name), label=name)
+        crosses = np.where(np.isfinite(percents), np.nan, 140)
+        axes.scatter(SCALE_POWERS, crosses, s=16, color=dtype_colour(name), marker="x")
     axes.axvline(scale_power, color=INK, linewidth=1)
-    axes.set(xlim=(-1, powers[-1] + 1), xticks=powers[::10], ylim=(0.02, 200), yscale="log")
-    axes.set(xlabel="log2 of the loss scale", ylabel="error of the weights' gradient (%)")
-    axes.legend(loc="center right", frameon=False)
+    axes.set(xlabel="log2 of the loss scale", ylabel="error of the weights' gradient (%)", ylim=(0.02, 200))
+    axes.set_yscale("log")
     axes.minorticks_off()
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.legend(loc="center right", frameon=False)
     error = study.errors["float16"][scale_power - microbatch_power]
-    verdict = f"is off by {100 * error:.2f}%" if math.isfinite(error) else "overflows"
-    axes.set_title(f"float16 {verdict}", fontsize=10)
+    axes.set_title(f"float16 is off by {error:.2%}" if math.isfinite(error) else "float16 overflows", size=10)
 
 
 def _percentage(chosen: np.ndarray) -> str:

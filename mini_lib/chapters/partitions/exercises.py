@@ -4,14 +4,14 @@ import copy
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
-from itertools import combinations, pairwise
+from itertools import product
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mini_lib.chapters.common.checking import require_same_gradients
+from mini_lib.chapters.common.checking import random_doubles, require_same_gradients, watch_passes
 from mini_lib.chapters.partitions.experiments import layers_of_stages
 from mini_lib.course.exercise import checker, require, require_close
 
@@ -36,17 +36,11 @@ def check_padded_backward(padded_backward: Callable[[nn.Module, Tensor, Tensor, 
         expected = F.cross_entropy(plain(tokens).mT, targets)  # with the classes in dimension 1
         expected.backward()
 
-        sizes: list[int] = []  # the samples of each forward pass, and a 0 for each backward pass
-        model[0].register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))  # noqa: B023
-        model.get_parameter("0.weight").register_hook(lambda _: sizes.append(0))  # noqa: B023
-        loss = padded_backward(model, tokens, targets, parts)
-        largest, limit = max(sizes, default=0), math.ceil(len(lengths) / parts)
-        require(
-            largest <= limit,
-            f"The model got {largest} samples at once, where a micro-batch has at most {limit}.",
+        passes = watch_passes(model, limit=math.ceil(len(lengths) / parts))
+        require_close(
+            padded_backward(model, tokens, targets, parts), expected, "The returned loss", hint=hint
         )
-        require_close(loss, expected, "The returned loss", hint=hint)
-        require(sizes.count(0) > 1, "The micro-batches must each have a backward pass of their own.")
+        require(passes.count("B") > 1, "The micro-batches must each have a backward pass of their own.")
         require_same_gradients(model, plain, "Call backward on each weighted loss, and let .grad add up.")
     return "It gives the loss and the gradient of the whole batch, wherever the padding is."
 
@@ -54,13 +48,13 @@ def check_padded_backward(padded_backward: Callable[[nn.Module, Tensor, Tensor, 
 @checker
 def check_tie_gradients(tie_gradients: Callable[[Tensor, Tensor], Any]) -> str:
     """Give two copies of a weight random gradients, and require each to end up with their sum."""
-    weight, *gradients = torch.randn(3, 7, 4, dtype=torch.float64)
+    weight, *gradients = random_doubles(3, 7, 4)
     first, last = nn.Parameter(weight.clone()), nn.Parameter(weight.clone())
     first.grad, last.grad = map(torch.clone, gradients)
     tie_gradients(first, last)
-    for name, own in {"first": first, "last": last}.items():
-        require(torch.equal(own, weight), f"The values of {name} have changed. Leave that to the optimizer.")
-        hint = "Each copy needs the gradient of the tied weight, which is the sum over its two uses."
+    hint = "Each copy needs the gradient of the tied weight, which is the sum over its two uses."
+    for name, own in [("first", first), ("last", last)]:
+        require(own.equal(weight), f"The values of {name} have changed. Leave that to the optimizer.")
         require_close(own.grad, sum(gradients), f"{name}.grad", hint=hint)
     return "Both copies have the gradient of the tied weight, so they get the same update."
 
@@ -72,25 +66,26 @@ def check_best_cuts(best_cuts: Callable[[list[int], list[int], int, int], Iterab
     for _ in range(200):
         layers, stages = generator.randint(4, 8), generator.randint(1, 4)
         times, weights = (generator.choices(range(1, 10), k=layers) for _ in range(2))
-        partitions = [
-            [end - start for start, end in pairwise([0, *cuts, layers])]
-            for cuts in combinations(range(1, layers), stages - 1)
-        ]
+        partitions = [sizes for sizes in product(range(1, 9), repeat=stages) if sum(sizes) == layers]
         budget = min(_largest_stage(weights, sizes) for sizes in partitions) + generator.randint(0, 8)
-        fitting = [sizes for sizes in partitions if _largest_stage(weights, sizes) <= budget]
-        best = min(_largest_stage(times, sizes) for sizes in fitting)
+        slowest = {  # for each partition that fits
+            sizes: _largest_stage(times, sizes)
+            for sizes in partitions
+            if _largest_stage(weights, sizes) <= budget
+        }
+        best = min(slowest.values())
 
         answer = best_cuts(list(times), list(weights), stages, budget)
-        sizes = list(map(float, answer)) if isinstance(answer, Iterable) else []
+        sizes: Any = tuple(map(float, answer)) if isinstance(answer, Iterable) else ()
         call = f"best_cuts({times}, {weights}, {stages}, {budget}) gave {answer!r:.60}"
         require(
             sizes in partitions,
             f"{call}. It should list {stages} numbers of layers, each 1 or more, that add up to {layers}.",
         )
-        require(sizes in fitting, f"{call}, where a stage's weights are over the budget.")
-        slowest = _largest_stage(times, list(map(int, sizes)))
+        require(sizes in slowest, f"{call}, where a stage's weights are over the budget.")
         require(
-            slowest == best, f"{call}, whose slowest stage takes {slowest}. The best that fits takes {best}."
+            slowest[sizes] == best,
+            f"{call}, whose slowest stage takes {slowest[sizes]}. The best that fits takes {best}.",
         )
     return "It finds the fastest partition that fits, for each of 200 models."
 

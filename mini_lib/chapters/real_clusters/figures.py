@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.plotting import GB
+from mini_lib.chapters.common.plotting import GB, add_legend, label_row, mark_limit
 from mini_lib.course.cluster import RECOMPUTE, Cluster, Strategy
 from mini_lib.course.cost_model import predict
 from mini_lib.course.published import A100, FITTED, H100, RUNS, Run
@@ -34,18 +34,17 @@ def _draw_sum(axes: Axes, parts: Mapping[str, float], unit: str, mark: float, ma
     *starts, total = accumulate(parts.values(), initial=0.0)
     colours = [*(MEMORY_COLOURS.get(name, INDIGO) for name in parts), GREY]
     sizes = [*parts.values(), total]
-    bars = axes.barh([*parts, "total"], sizes, 0.7, [*starts, 0], color=colours)
-    labels = [f"{size:,.2f}" if size < 10 else f"{size:,.1f}" for size in sizes]
-    axes.bar_label(bars, labels, padding=4, fontsize=9, bbox={"color": "white", "pad": 2})
-    axes.axvline(mark, color=INK, linestyle="--", linewidth=1, zorder=0)
-    axes.text(mark, 1.02, mark_label, ha="center", fontsize=9, transform=axes.get_xaxis_transform())
-    axes.set(xlabel=unit, xlim=(0, 1.3 * max(total, mark)), ylim=(len(parts) + 0.6, -0.6))
-    axes.tick_params(labelsize=9)
+    bars = axes.barh([*parts, "total"], sizes, left=[*starts, 0], color=colours)
+    labels = [f"{size:,.2f}" for size in sizes]
+    axes.bar_label(bars, labels, padding=4, bbox={"color": "white", "pad": 1})
+    mark_limit(axes, mark, mark_label)
+    axes.set(xlabel=unit, xlim=(0, 1.4 * max(total, mark)))
+    axes.invert_yaxis()
 
 
 def plot_terms(terms: Mapping[str, float], published: float) -> Figure:
     """Plot how the terms of a predicted update add up, against the published seconds."""
-    figure, axes = new_figure(size=(8, 4), grid=False)
+    figure, axes = new_figure(grid=False)
     _draw_sum(axes, terms, "predicted seconds for one update", published, f"published: {published:.1f} s")
     figure.suptitle(f"The terms add up to {sum(terms.values()) / published:.0%} of the published time")
     return figure
@@ -53,19 +52,17 @@ def plot_terms(terms: Mapping[str, float], published: float) -> Figure:
 
 def plot_runs() -> Figure:
     """Plot each run's published MFU and its predicted one."""
-    places, published = range(len(RUNS)), np.array([100 * run.mfu for run in RUNS.values()])
-    errors = np.array([run.error for run in RUNS.values()])
-    figure, axes = new_figure(size=(8, 5.6), margins=(3.3, 0.8, 0.5, 0.8), grid=False)
-    axes.barh(places, 0.2 * published, 0.7, left=0.9 * published, color=PALE, label="within 10%")
-    axes.plot(published, places, "|", color=INK, markersize=11, markeredgewidth=2, label="published")
-    axes.plot(published * (1 + errors), places, "o", color=BLUE, markersize=5, label="predicted")
-    for place, (name, error) in enumerate(zip(RUNS, errors, strict=True)):
-        text = "fitted" if name in FITTED else f"{error:+.0%}"
-        axes.text(1.02, place, text, va="center", fontsize=9, transform=axes.get_yaxis_transform())
-    axes.text(1.02, 1.02, "error", transform=axes.transAxes)
-    axes.set_yticks(places, [f"{name} ({run.strategy.gpus:,})" for name, run in RUNS.items()], fontsize=9)
-    axes.set(xlabel="MFU (%)", ylabel="run (GPUs)", xlim=(25, 65), ylim=(len(RUNS) - 0.4, -0.6))
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.99), ncols=3, frameon=False)
+    names = [f"{name} ({run.strategy.gpus:,})" for name, run in RUNS.items()]
+    published, errors = np.transpose([(100 * run.mfu, run.error) for run in RUNS.values()])
+    figure, axes = new_figure(size=(8, 5.6), grid=False)
+    band = axes.barh(names, 0.2 * published, left=0.9 * published, color=PALE, label="within 10%")
+    axes.plot(published, names, "|", color=INK, markersize=11, markeredgewidth=2, label="published")
+    axes.plot(published * (1 + errors), names, "o", color=BLUE, label="predicted")
+    for row, (name, run) in enumerate(RUNS.items()):
+        label_row(axes, row, "fitted" if name in FITTED else f"{run.error:+.0%}")
+    label_row(axes, -1, "error")
+    axes.set(xlabel="MFU (%)", ylabel="run (GPUs)", xlim=(25, 70), ylim=(len(RUNS), -1.6))
+    add_legend(figure, [*axes.lines, band])
     figure.suptitle(f"Every published run is predicted to within {abs(errors).max():.0%}")
     return figure
 
@@ -76,7 +73,7 @@ def plot_plan(run: Run, strategy: Strategy, cluster: Cluster) -> Figure:
     seconds = {TIME_LABELS.get(part, part): time for part, time in plan.time.items()}
     sizes = {kind: size / GB for kind, size in plan.memory.items()}
     figure, (left, right) = new_figure(
-        1, 2, size=(8, 3.6), margins=(1.6, 0.15, 0.5, 0.7), spacing=(0.5, 0), grid=False
+        1, 2, size=(9, 3.6), margins=(1.8, 0.15, 0.5, 0.7), spacing=(0.5, 0), grid=False
     )
     _draw_sum(left, seconds, "seconds for one update", run.seconds, f"published: {run.seconds:.1f} s")
     _draw_sum(right, sizes, "GB on the fullest GPU", cluster.memory / GB, "a GPU's memory")

@@ -1,14 +1,21 @@
 """Checkers for the exercises on staleness."""
 
 import copy
-import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
+from mini_lib.chapters.common.checking import (
+    random_doubles,
+    require_same_gradients,
+    require_same_state,
+    small_mlp,
+    weights_of,
+)
 from mini_lib.chapters.staleness.experiments import descend
 from mini_lib.course.exercise import as_number, checker, require, require_close
 from mini_lib.memory import MemoryMeter
@@ -24,7 +31,7 @@ def check_versions(versions: Callable[[], Any]) -> str:
     """
     for microbatches in (1, 3):
         events = simulate(make_schedule("async", 5, microbatches), batches=6).events
-        start = torch.randn(1000, dtype=torch.float64)
+        start = random_doubles(1000)
         store, weight, in_flight = versions(), start.clone(), {}
         with MemoryMeter(lambda: {"parameters": [weight]}) as meter:  # noqa: B023
             for event in events:
@@ -53,8 +60,8 @@ def check_late_backward(
     forward_now: Callable[[nn.Module, Tensor], tuple[Tensor, Callable[..., Tensor]]],
 ) -> str:
     """Update the weights between the forward and the backward, and check the gradients that result."""
-    layers = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).double()
-    x, gradient = torch.randn(5, 3, dtype=torch.float64), torch.randn(5, 2, dtype=torch.float64)
+    layers = small_mlp()
+    x, gradient = random_doubles(5, 3), random_doubles(5, 2)
     old, leaf = copy.deepcopy(layers), x.clone().requires_grad_()
     expected = old(leaf)
     expected.backward(gradient)
@@ -67,26 +74,25 @@ def check_late_backward(
     forward_now(layers, torch.randn_like(x))  # a later micro-batch, on the new weights
     new, hint = copy.deepcopy(layers), "It must be that of the weights which the forward used."
     require_close(backward(gradient), leaf.grad, "The input's gradient", hint=hint)
-    for (name, weight), then, now in zip(
-        layers.named_parameters(), old.parameters(), new.parameters(), strict=True
-    ):
-        require(torch.equal(weight, now), f"The backward has undone the update of {name}.")
-        assert then.grad is not None
-        total = then.grad if name.startswith("0.") else then.grad + 1
-        require_close(weight.grad, total, f"The .grad of {name}", hint=f"{hint} Add it to what is there.")
+    require_same_state(layers, new, "The backward has undone the update of {}.")
+    weights_of(old[2]).sum().backward()  # adds the ones that the last layer's .grad had before
+    require_same_gradients(layers, old, f"{hint} Add it to what is there.")
     return "The gradient is late, but it is the true gradient of the old weights."
 
 
 @checker
 def check_most_stages(most_stages: Callable[[float, float], int]) -> str:
     """Check that descent converges with the answer's number of stages, and diverges with one more."""
-    cases = [(0.3, 1.0), (0.51, 2.0), (1.5, 1.0)]
-    for depth in torch.randint(2, 16, (4,)).tolist():
-        curvature = torch.randint(1, 40, ()).item() / 4
-        cases.append(
-            (round(2 * math.sin(math.pi / (4 * depth)) / curvature, 4), curvature)
-        )  # between two edges
-    for lr, curvature in cases:
+    # The last four lie between the edges of two depths, the deepest at 14 stages.
+    for lr, curvature in [
+        (0.3, 1.0),
+        (0.51, 2.0),
+        (1.5, 1.0),
+        (0.1725, 3.0),
+        (0.2091, 1.25),
+        (0.2325, 0.75),
+        (0.016, 7.0),
+    ]:
         stages = most_stages(lr, curvature)
         said = f"most_stages({lr}, {curvature}) is {stages!r}"
         stages = int(as_number(stages, said, whole=True))
@@ -98,26 +104,21 @@ def check_most_stages(most_stages: Callable[[float, float], int]) -> str:
 @checker
 def check_2bw(train_2bw: Callable[..., Any]) -> str:
     """Compare the weights that the reader's loop trains with those of the library's "2bw"."""
-    start = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).double()
-    batches = [(torch.randn(4, 3).double(), torch.randn(4, 2).double()) for _ in range(5)]
-
-    def sgd(parameters: Any) -> torch.optim.Optimizer:
-        return torch.optim.SGD(parameters, lr=0.3, momentum=0.5)
-
-    def after(schedule: str) -> torch.Tensor:
-        model = copy.deepcopy(start)
-        Pipeline(model, 2, mse_loss, sgd, schedule=schedule, microbatches=2).fit(batches)
-        return nn.utils.parameters_to_vector(model.parameters())
-
-    model = copy.deepcopy(start)
+    model, batches = small_mlp(), [(random_doubles(4, 3), random_doubles(4, 2)) for _ in range(5)]
+    sgd = partial(torch.optim.SGD, lr=0.3, momentum=0.5)
+    expected = {}
+    for schedule in ("1f1b", "2bw"):
+        pipe = Pipeline(copy.deepcopy(model), 2, mse_loss, sgd, schedule=schedule, microbatches=2)
+        pipe.fit(batches)
+        expected[schedule] = weights_of(pipe.model)
     train_2bw(model, batches, mse_loss, sgd(model.parameters()))
-    weights = nn.utils.parameters_to_vector(model.parameters())
+    weights = weights_of(model)
     require(
-        not torch.allclose(weights, after("1f1b")),
+        not torch.allclose(weights, expected["1f1b"]),
         "That is synchronous training. Is the older version a copy, and is it taken before the step?",
     )
     require_close(
-        weights, after("2bw"), "The model's weight vector", hint="Batch t must run on version t - 1."
+        weights, expected["2bw"], "The model's weight vector", hint="Batch t must run on version t - 1."
     )
     return 'The same weights as Pipeline(schedule="2bw").'
 

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.patches import Ellipse
 
-from mini_lib.chapters.common.plotting import legend_above
+from mini_lib.chapters.common.plotting import plot_timelines
 from mini_lib.chapters.staleness.experiments import descend, stability_edge
 from mini_lib.course.device import Device, pick_device
+from mini_lib.course.schedules import longest_delay
 from mini_lib.course.tasks import fashion_task
 from mini_lib.schedule import Event, Kind, make_schedule, simulate
 from mini_lib.viz.controls import log_slider, option_slider, slider
-from mini_lib.viz.curves import FAR
 from mini_lib.viz.staleness import (
     CAPS,
     MOMENTA,
@@ -22,64 +22,55 @@ from mini_lib.viz.staleness import (
     show_gaps,
 )
 from mini_lib.viz.style import GREY, INK, METHOD_COLOURS, PALE, literal, new_figure, until_lost
-from mini_lib.viz.timeline import action_legend, draw_timeline
 from mini_lib.viz.widget import RunWidget, Widget
 
-GENTLE, STEEP = 0.2, 1.0  # the bowl's curvatures along its two weights, p and q
-START = (-3.0, 1.0)
+GENTLE = 0.2  # the bowl's curvature along the weight p. Along the steep weight q it is 1.
 BOWL_STEPS = 150
-LONGEST_DELAY = 15
+DELAYS = range(16)
+SYNCHRONOUS, STALE = METHOD_COLOURS["synchronous"], METHOD_COLOURS["stale"]
 
-BowlPath = tuple[Sequence[float], Sequence[float]]
 
-
-def bowl_figure(paths: Mapping[str, BowlPath]) -> Figure:
+def bowl_figure(paths: Mapping[str, tuple[Sequence[float], Sequence[float]]]) -> Figure:
     """Draw each titled path (xs, ys) across the quadratic bowl, in a panel of its own."""
-    figure, axes = new_figure(1, len(paths), size=(8, 2.7), grid=False, sharey=True, squeeze=False)
+    figure, _ = new_figure(1, len(paths), size=(8, 2.7), grid=False)
+    for axes, (title, (xs, ys)) in zip(figure.axes, paths.items(), strict=True):
+        _draw_bowl(axes, xs, ys, literal(title), SYNCHRONOUS if axes is figure.axes[0] else STALE)
+        axes.label_outer()
     figure.suptitle("A delay makes the steep direction overshoot")
-    for index, (panel, (title, path)) in enumerate(zip(axes.flat, paths.items(), strict=True)):
-        _draw_bowl(panel, path, stale=index > 0)
-        panel.set_title(literal(title), fontsize=11)
-        panel.label_outer()
     return figure
 
 
-def _draw_bowl(axes: Axes, path: BowlPath, stale: bool) -> None:
+def _draw_bowl(axes: Axes, xs: Sequence[float], ys: Sequence[float], title: str, colour: str) -> None:
     """Draw the bowl's contours, and a path across it up to the point where it leaves the picture."""
-    angles = np.linspace(0, 2 * np.pi, 60)
-    ring = np.column_stack([np.cos(angles) / GENTLE**0.5, np.sin(angles) / STEEP**0.5])
-    axes.add_collection(LineCollection([size * ring for size in np.arange(0.4, 3, 0.4)], colors=PALE))
-    ys = until_lost(path[1], limit=2.2).clip(-FAR, FAR)
-    xs = path[0][: len(ys)]
-    colour = METHOD_COLOURS["stale" if stale else "synchronous"]
-    axes.plot(xs, ys, ".-", color=colour, linewidth=0.9, markersize=3)
+    for height in np.arange(0.8, 6, 0.8):
+        axes.add_patch(Ellipse((0, 0), height / GENTLE**0.5, height, fill=False, color=PALE))
+    shown = until_lost(ys, limit=2.2)
+    axes.plot(xs[: len(shown)], shown, ".-", color=colour, linewidth=0.9, markersize=3)
     axes.plot(0, 0, "+", color=INK, markersize=10)
-    axes.set(xlim=(-3.5, 2), ylim=(-2.2, 2.2), xticks=[-3, 0], yticks=[-2, 0, 2])
-    axes.set(xlabel="weight p (gentle)", ylabel="weight q (steep)")
-    axes.grid(False)
+    axes.set(
+        title=title, xlabel="weight p (gentle)", ylabel="weight q (steep)", xlim=(-3.5, 2), ylim=(-2.2, 2.2)
+    )
 
 
 def edge_figure(delay: int, lr: float, momentum: float) -> Figure:
     """Draw a run across the bowl, beside its place on the map of stable delays and learning rates."""
-    figure, (bowl, chart) = new_figure(1, 2, size=(8, 3.3), margins=(0.6, 0.2, 0.55, 0.35), grid=False)
-    xs = descend(GENTLE, lr, delay, momentum, BOWL_STEPS, START[0])
-    ys = descend(STEEP, lr, delay, momentum, BOWL_STEPS, START[1])
-    _draw_bowl(bowl, (xs, ys), stale=delay > 0)
-    loss = (GENTLE * xs[-1] * xs[-1] + STEEP * ys[-1] * ys[-1]) / 2
-    bowl.set_title(f"Loss after {BOWL_STEPS} updates: {loss:.2g}", fontsize=11)
+    figure, (bowl, chart) = new_figure(1, 2, margins=(0.6, 0.2, 0.55, 0.35), grid=False)
+    colour = STALE if delay else SYNCHRONOUS
+    xs = descend(GENTLE, lr, delay, momentum, BOWL_STEPS, start=-3)
+    ys = descend(1, lr, delay, momentum, BOWL_STEPS)
+    loss = (GENTLE * xs[-1] * xs[-1] + ys[-1] * ys[-1]) / 2  # a power would raise an error if it overflowed
+    _draw_bowl(bowl, xs, ys, f"Loss after {BOWL_STEPS} updates: {loss:.2g}", colour)
 
-    delays = range(max(delay, LONGEST_DELAY) + 1)
-    edges = [stability_edge(other, momentum) / STEEP for other in delays]
-    chart.set(yscale="log", xlim=(-0.4, delays[-1] + 0.4), ylim=(0.0015, 5), xticks=[0, 5, 10, 15])
-    chart.minorticks_off()
-    chart.set_yticks([0.01, 0.1, 1], ["0.01", "0.1", "1"])
-    chart.fill_between(delays, 0.001, edges, color=PALE)
-    chart.plot(delays, edges, color=GREY)
-    chart.plot(delay, lr, "o", color=bowl.lines[0].get_color(), markersize=8)
-    chart.text(0.03, 0.04, "stable", transform=chart.transAxes)
-    chart.set(xlabel="delay (updates)", ylabel="learning rate")
+    edges = [stability_edge(other, momentum) for other in DELAYS]
+    chart.fill_between(DELAYS, edges, color=PALE)
+    chart.plot(edges, color=GREY)
+    chart.plot(delay, lr, "o", color=colour, markersize=8)
+    chart.text(0.3, 0.002, "stable")
     side = "On" if math.isclose(lr, edges[delay]) else "Below" if lr < edges[delay] else "Above"
-    chart.set_title(f"{side} the edge, which is at {edges[delay]:.3g}", fontsize=11)
+    title = f"{side} the edge, which is at {edges[delay]:.3g}"
+    chart.set(title=title, xlabel="delay (updates)", ylabel="learning rate", ylim=(0.0015, 5), yscale="log")
+    chart.minorticks_off()
+    chart.yaxis.set_major_formatter("{x:g}")
     return figure
 
 
@@ -87,7 +78,7 @@ def edge_widget() -> Widget:
     """Make a widget for finding the edge of stability."""
     return Widget(
         edge_figure,
-        delay=slider("Delay", 7, 0, LONGEST_DELAY),
+        delay=slider("Delay", 7, 0, DELAYS[-1]),
         lr=log_slider("Learning rate", 0.15, 0.002, 3),
         momentum=option_slider("Momentum", MOMENTA, 0.0),
     )
@@ -99,12 +90,9 @@ def versions_figure(stages: int, microbatches: int, cap: float) -> Figure:
     # Enough batches to fill the picture, and for stage 0 to reach its longest delay.
     batches = max(math.ceil(8 / microbatches), math.ceil((stages - 1) / microbatches) + 1)
     timeline = simulate(schedule, batches)
-    figure, axes = new_figure(size=(8, 3.2), margins=(0.6, 0.15, 0.55, 0.4))
-    draw_timeline(axes, timeline.events, label=_versions, unit="forward passes, simulated")
-    axes.set_ylabel("stage")
-    delay = max(event.delay for event in timeline.events)
-    axes.set_title(f"Longest delay: {delay}", loc="left", fontsize=11)
-    legend_above(figure, handles=action_legend(timeline.events), loc="upper right")
+    title = f"Longest delay: {longest_delay(timeline)}"
+    figure = plot_timelines({title: timeline.events}, panel_height=2.4, label=_versions)
+    figure.axes[0].set_ylabel("stage")
     return figure
 
 

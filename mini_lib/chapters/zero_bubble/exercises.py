@@ -4,12 +4,17 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from mini_lib.chapters.common.checking import read_schedule, require_same_gradients, require_within_limits
+from mini_lib.chapters.common.checking import (
+    random_doubles,
+    read_schedule,
+    require_same_gradients,
+    require_within_limits,
+    small_mlp,
+)
 from mini_lib.course.exercise import checker, require, require_close
 from mini_lib.schedule import simulate
 
@@ -29,18 +34,10 @@ class ProductCounter(TorchDispatchMode):
 @checker
 def check_split(backward_in_two: Callable[..., Any]) -> str:
     """Check both parts of a split backward pass, with two micro-batches in flight: their gradients and their work."""
-    layers = [
-        nn.Linear(6, 9),
-        nn.LayerNorm(9),
-        nn.GELU(),
-        nn.Linear(9, 9, bias=False),
-        nn.Tanh(),
-        nn.Linear(9, 4),
-    ]
-    stage = nn.Sequential(*layers).double()
+    stage = nn.Sequential(nn.Linear(6, 3, bias=False), nn.LayerNorm(3), nn.GELU(), *small_mlp()).double()
     plain, deferred = copy.deepcopy(stage), []
     for samples in (5, 3):
-        x, gradient = torch.randn(samples, 6).double().requires_grad_(), torch.randn(samples, 4).double()
+        x, gradient = random_doubles(samples, 6, requires_grad=True), random_doubles(samples, 2)
         with ProductCounter() as first:
             answer = backward_in_two(stage, copy.deepcopy(x), gradient)
         require(

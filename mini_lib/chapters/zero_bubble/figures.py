@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from mini_lib.chapters.common.conditions import Conditions, best_synchronous
+from mini_lib.chapters.common.plotting import add_legend, mark_limit
 from mini_lib.course.schedules import TITLES, activations_held
 from mini_lib.schedule import Event, Timeline, make_schedule, simulate
 from mini_lib.schedule.named import stages_for
@@ -46,14 +47,14 @@ def search_steps(
     draw_timeline(axes, found.timeline.events, unit="simulated")
     for event in moved_events(found):
         axes.barh(event.worker, event.end - event.start, BOX_HEIGHT, event.start, fill=False, edgecolor=INK)
-    axes.set_title(f"Found: {found.origin}. Outlined actions were moved or added.", loc="left", size=11)
-    figure.legend(handles=action_legend(found.timeline.events), loc="lower center", ncols=5, frameon=False)
+    axes.set_title(f"Found: {found.origin}. Outlined actions were moved or added.")
+    add_legend(figure, action_legend(found.timeline.events))
     yield figure
 
 
 def _plot_front(timelines: dict[str, Timeline], microbatches: int, cap: float) -> Figure:
     """Plot each schedule's lost time against its memory, with the Pareto front. Leave room for a timeline below."""
-    figure, axes = new_figure(size=(9, 6.4), margins=(0.72, 0.18, 3.1, 0.35))
+    figure, axes = new_figure(size=(9, 6.4), margins=(0.72, 0.18, 3.1, 0.6))
     points = {}
     for name, timeline in timelines.items():
         points[name] = max(activations_held(timeline)), timeline.duration - 3 * microbatches
@@ -64,11 +65,11 @@ def _plot_front(timelines: dict[str, Timeline], microbatches: int, cap: float) -
         )
     memories, times = np.transpose(sorted(points.values()))
     axes.step(memories, np.minimum.accumulate(times), where="post", color=GREY, label="Pareto front")
-    axes.axvline(cap, color=INK, linestyle="--", label="the cap on memory")
+    mark_limit(axes, cap, "the cap on memory")
     axes.set(xlabel="most activations that a worker holds (micro-batches)", ylabel="time lost (simulated)")
     axes.margins(0.18)
-    axes.set_title("The best schedule depends on the memory that it may use", loc="left", size=11)
-    figure.legend(loc="upper right", ncols=2, frameon=False)
+    axes.legend(loc="upper right", frameon=False)
+    figure.suptitle("The best schedule depends on the memory that it may use")
     figure.numbers = lambda: [
         {"schedule": NAMES[name], "activations held": held, "time lost": lost}
         for name, (held, lost) in points.items()

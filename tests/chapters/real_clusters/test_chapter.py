@@ -2,10 +2,10 @@
 
 import pytest
 
-from mini_lib.chapters.real_clusters.zero_bubble_runs import MODELS, PROFILED_RUNS
 from mini_lib.course.cluster import Strategy
 from mini_lib.course.cost_model import predict
 from mini_lib.course.published import A100, RUNS
+from scripts.zero_bubble_runs import MODELS, PROFILED_RUNS
 from tests.notebooks import run_cells
 
 CHAPTER = "13_real_clusters"
