@@ -1,7 +1,7 @@
 """A model as a sequence of layers, between any two of which it can be cut."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise, product
 from typing import Any
@@ -40,57 +40,28 @@ class Layout:
     """A Sequential's layers are its entries. Those of any other model are found by tracing it on a sample."""
 
     def __init__(self, model: nn.Module, sample: Any, has_own_loss: bool = False) -> None:
-        self.model, self.has_own_loss = model, has_own_loss
+        self.model = model
         self.route: Route | None = None
         self.arguments = len(sample) if isinstance(sample, tuple) else 1
         self.samples = [sample]  # the inputs to try the model on, the shortest first
-        self.obstacle = ""  # what rules out the most cuts
-        if is_sequential(model) and not has_own_loss:
-            self.names = [[name] for name in model._modules]  # of the modules in each layer
-            return
-        if sample is None:
-            needed_by = "loss_fn=None" if is_sequential(model) else f"A {type(model).__name__}"
-            raise TypeError(
-                f"{needed_by} needs sample=, one batch's inputs, to find where the model can be cut. Only a plain "
-                "nn.Sequential with a loss_fn does not."
-            )
-        check = own_loss if has_own_loss else None
-        try:  # a large model is slow on a whole batch, so two samples are tried first
-            short = _first_two_samples(sample)
-            self.route, obstacles = trace_model(model, short, check)
-            self.samples.insert(0, short)
-        except CutError:
-            raise
-        except ValueError:
-            pass
-        if self.route is None or self.route.unused:
-            self.route, obstacles = trace_model(model, sample, check)
-        order = self.route.order
-        self._starts = [0, *self.route.cuts, len(order)]
-        self.names = [order[start:stop] for start, stop in pairwise(self._starts)]
-        # By the number of cuts that it rules out.
-        reasons = {
-            min(last, len(order) - 1) - first: reason
-            for first, last, reason in obstacles[::-1]
-            if first < len(order)
-        }
-        if reasons:
-            self.obstacle = reasons[max(reasons)]
+        self._calls = list(model._modules)  # the names of the modules, in the order of their calls
+        cuts: Sequence[int] = range(1, len(self._calls))
+        if has_own_loss or not is_sequential(model):
+            self.route = self._trace(sample, own_loss if has_own_loss else None)
+            self._calls, cuts = self.route.order, self.route.cuts
+        self._starts = [0, *cuts, len(self._calls)]  # each layer's first call
 
     def __len__(self) -> int:
-        return len(self.names)
+        return len(self._starts) - 1
 
     def layers(self) -> list[nn.Module]:
         return self.split([1] * len(self))
 
     def split(self, sizes: Sequence[int]) -> list[nn.Module]:
         """Make a module for each stage. The layers in it are the model's own, under the names that it gives them."""
-        bounds = list(pairwise([0, *accumulate(sizes)]))
+        bounds = pairwise(self._starts[layer] for layer in accumulate(sizes, initial=0))
         if self.route:
-            return [
-                StageModule(self.model, self.route, self._starts[start], self._starts[end])
-                for start, end in bounds
-            ]
+            return [StageModule(self.model, self.route, start, end) for start, end in bounds]
         # named_children would drop a layer that is used twice.
         named: list[Any] = list(self.model._modules.items())
         parts: list[nn.Module] = [nn.Sequential(OrderedDict(named[start:end])) for start, end in bounds]
@@ -101,8 +72,8 @@ class Layout:
 
     def title(self, start: int, end: int) -> str:
         """Name these layers by their first and their last module."""
-        names = [name for layer in self.names[start:end] for name in layer]
-        return names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
+        first, *others = self._calls[self._starts[start] : self._starts[end]]
+        return f"{first} to {others[-1]}" if others else first
 
     def own_loss_adds_up(self) -> bool:
         """Whether the model's own loss on the sample is one call of one of torch's, and the sum of its halves'."""
@@ -125,8 +96,24 @@ class Layout:
                         return adds_up(parts, call)
         return False
 
-
-def _first_two_samples(sample: Any) -> Any:
-    cutter = Cutter((None, sample), {})
-    cutter.check()
-    return cutter.cut(range(min(2, cutter.samples)))[1]
+    def _trace(self, sample: Any, check: Callable[[Any], Any] | None) -> Route:
+        """A large model is slow on a whole batch, so its first two samples are tried first."""
+        if sample is None:
+            needed_by = "loss_fn=None" if is_sequential(self.model) else f"A {type(self.model).__name__}"
+            raise TypeError(
+                f"{needed_by} needs sample=, one batch's inputs, to find where the model can be cut. Only a plain "
+                "nn.Sequential with a loss_fn does not."
+            )
+        try:
+            cutter = Cutter((None, sample), {})
+            cutter.check()
+            short = cutter.cut(range(min(2, cutter.samples)))[1]
+            route = trace_model(self.model, short, check)
+            self.samples.insert(0, short)
+            if route.is_complete:
+                return route
+        except CutError:
+            raise
+        except ValueError:
+            pass
+        return trace_model(self.model, sample, check)

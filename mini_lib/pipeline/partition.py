@@ -1,11 +1,9 @@
 """Where to cut a model. The slowest stage sets the pace, so the cuts even out the layers' costs."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
-from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -18,7 +16,9 @@ from mini_lib.pipeline.autosplit.probing import probing
 from mini_lib.pipeline.autosplit.stage_module import copy_of
 from mini_lib.pipeline.autosplit.tape import CutError, call_model
 from mini_lib.pipeline.autosplit.timing import time_layers
+from mini_lib.pipeline.autosplit.tracing import count_parameters
 from mini_lib.pipeline.batches.cutting import unmarked
+from mini_lib.pipeline.checkpoint.names import tensors_of
 from mini_lib.pipeline.layout import Layout
 from mini_lib.tree import map_tensors, tensors_in
 
@@ -27,6 +27,8 @@ LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
 # An embedding table is only looked up, but its gradient and its optimizer step cover all of it. On GPT-2 that takes
 # from a tenth to a half of the time of a matrix of the same size.
 TABLE_COST = 0.25
+# For the first so many layers: the least sum of the stages' squared costs, and the sizes of those stages.
+Splits = dict[int, tuple[float, list[int]]]
 
 
 def choose_sizes(layout: Layout, stages: Any, balance: str, sample: Any) -> list[int]:
@@ -34,9 +36,9 @@ def choose_sizes(layout: Layout, stages: Any, balance: str, sample: Any) -> list
     check_choice("balance", balance, ("work", "parameters", "time"))
     is_list = isinstance(stages, Sequence) and not isinstance(stages, str)
     wanted = len(stages) if is_list else stages
-    if layout.obstacle and isinstance(wanted, int) and wanted > len(layout):
+    if layout.route and layout.route.obstacle and isinstance(wanted, int) and wanted > len(layout):
         raise CutError(
-            f"The model can be cut into {len(layout)} stages at most, not {wanted}. {layout.obstacle}"
+            f"The model can be cut into {len(layout)} stages at most, not {wanted}. {layout.route.obstacle}"
         )
     if is_list:
         for size in stages:
@@ -45,16 +47,16 @@ def choose_sizes(layout: Layout, stages: Any, balance: str, sample: Any) -> list
             raise ValueError(
                 f"stages={stages} adds up to {sum(stages)}. Make that {len(layout)}, the model's layers."
             )
-        return [int(size) for size in stages]
+        return list(map(int, stages))
     if balance == "work":
         return balance_costs(_layer_work(layout), stages)
     if balance == "parameters":
-        return balance_costs([sum(map(torch.numel, layer.parameters())) for layer in layout.layers()], stages)
+        return balance_costs(list(map(count_parameters, layout.layers())), stages)
     if sample is None:
         raise ValueError(
             'balance="time" needs inputs to time the layers on. Pass one micro-batch as sample=.'
         )
-    return balance_costs([sum(passes) for passes in _layer_times(layout, sample, 5)], stages)
+    return balance_costs(list(map(sum, _layer_times(layout, sample, 5))), stages)
 
 
 def _layer_work(layout: Layout) -> list[float]:
@@ -74,24 +76,23 @@ def _positions(model: nn.Module, sample: Any) -> dict[Tensor, int]:
     """For each weight, the tokens or pixels in the output of the innermost module around it that is called."""
     positions: dict[Tensor, int] = {}
 
-    def note(weights: list[nn.Parameter], module: nn.Module, _: Any, output: Any) -> None:
+    def note(module: nn.Module, _: Any, output: Any) -> None:
         features = 1 if isinstance(module, _ConvNd) else -1
-        counts = [
+        counts = (
             out.numel() // out.size(features) for out in tensors_in(output) if out.dim() and out.numel()
-        ]
-        for weight in weights:
-            positions.setdefault(weight, next(iter(counts), 1))
+        )
+        count = next(counts, 1)
+        for weight in weights[module]:
+            positions.setdefault(weight, count)
 
     if sample is not None:
-        with ExitStack() as undo:
-            for module in model.modules():
-                if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
-                    undo.enter_context(module.register_forward_hook(partial(note, list(module.parameters()))))
-            inputs = undo.enter_context(probing(model, unmarked(sample)))
+        weights = {module: list(module.parameters()) for module in model.modules()}
+        with probing(model, unmarked(sample)) as inputs, torch.no_grad():  # which also removes the hooks
             for module in model.modules():
                 module.training = False  # BatchNorm cannot train on a single sample
-            with torch.no_grad():
-                call_model(model, inputs)
+                if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+                    module.register_forward_hook(note)
+            call_model(model, inputs)
     return positions
 
 
@@ -108,24 +109,17 @@ def balance_costs(costs: Sequence[float], stages: int) -> list[int]:
         raise ValueError(
             f"stages={stages} is more than the model's {len(costs)} layers. Use {len(costs)} or fewer."
         )
-    costs = costs.tolist() if hasattr(costs, "tolist") else costs  # an array or a tensor
     for layer, cost in enumerate(costs):
         if not 0 <= cost < math.inf:
             raise ValueError(f"costs must be finite numbers, 0 or more; layer {layer} costs {cost!r}.")
     # before[n] is the cost of the first n layers.
-    before = [0, *accumulate(costs)]
+    before = [0, *accumulate(map(float, costs))]
     limit = _lowest_limit(before, stages)
     earliest = [_earliest_start(before, end, limit) for end in range(len(before))]
-    # best[n][end]: the least sum of squared costs for `end` layers in n stages, and the last stage's start
-    best: list[dict[int, tuple[float, int]]] = [{0: (0, 0)}]
+    best: Splits = {0: (0, [])}
     for used in range(1, stages + 1):
-        latest = max(best[-1])
-        ends = [end for end in range(used, len(before) - (stages - used)) if earliest[end] <= latest]
-        best.append(_add_stage(best[-1], ends, before, earliest))
-    cuts = [len(costs)]
-    for found in best[:0:-1]:
-        cuts.append(found[cuts[-1]][1])
-    return [end - start for start, end in pairwise(reversed(cuts))]
+        best = _add_stage(best, range(used, bisect_right(earliest, max(best))), before, earliest)
+    return best[len(costs)][1]
 
 
 def _earliest_start(before: list[float], end: int, limit: float) -> int:
@@ -144,27 +138,27 @@ def _lowest_limit(before: list[float], stages: int) -> float:
     return high
 
 
-def _add_stage(
-    best: dict[int, tuple[float, int]], ends: list[int], before: list[float], earliest: list[int]
-) -> dict[int, tuple[float, int]]:
-    """Extend the best splits in `best` by one more stage, for each of `ends`.
+def _add_stage(best: Splits, ends: range, before: list[float], earliest: list[int]) -> Splits:
+    """Extend the best splits by one more stage, for each of `ends`.
 
     A stage that ends later never starts earlier. So solving the middle end first halves the search for all the others.
     """
     found = {}
-    todo = [(ends[0], ends[-1], min(best), max(best))]  # a span of ends, and the span of their starts
-    while todo:
-        low, high, first, last = todo.pop()
-        end, least, chosen = (low + high) // 2, math.inf, last
-        for start in range(max(first, earliest[end]), min(last + 1, end)):
-            cost = before[end] - before[start]
-            if (score := best[start][0] + cost * cost) < least:
-                least, chosen = score, start
-        found[end] = least, chosen
-        if low < end:
-            todo.append((low, end - 1, first, chosen))
-        if end < high:
-            todo.append((end + 1, high, chosen, last))
+
+    def solve(ends: range, first: int, last: int) -> None:
+        if ends:
+            middle = len(ends) // 2
+            end = ends[middle]
+            least, chosen = math.inf, last
+            for start in range(max(first, earliest[end]), min(last + 1, end)):
+                cost = before[end] - before[start]
+                if (score := best[start][0] + cost * cost) < least:
+                    least, chosen = score, start
+            found[end] = least, [*best[chosen][1], end - chosen]
+            solve(ends[:middle], first, chosen)
+            solve(ends[middle + 1 :], chosen, last)
+
+    solve(ends, min(best), max(best))
     return found
 
 
@@ -178,8 +172,9 @@ def _layer_times(layout: Layout, sample: Any, repeats: int) -> list[tuple[float,
     times, sample = [], unmarked(sample)
     if layout.route:
         return time_layers(layout.model, layout.route, sample, repeats)
-    tensors = [*layout.model.parameters(), *layout.model.buffers(), *tensors_in(sample)]
-    devices = {tensor.device for tensor in tensors if not tensor.is_meta}
+    devices = {
+        tensor.device for tensor in tensors_in((tensors_of(layout.model), sample)) if not tensor.is_meta
+    }
     with ForkedRng(devices), torch.enable_grad():
         for layer in map(copy_of, layout.layers()):
             times.append(time_passes(layer, sample, devices, repeats))
@@ -202,7 +197,7 @@ def time_passes(
         start = now(*devices)
         outputs = [output for output in tensors_in(forward(inputs)) if output.requires_grad]
         middle = now(*devices)
-        torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+        torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
         forwards.append(middle - start)
         backwards.append(now(*devices) - middle)
     return min(forwards), min(backwards)

@@ -379,3 +379,12 @@ def test_an_own_loss_that_is_missing_or_compares_rows():
     counted = Pipeline(contrastive, 2, None, sgd, None, "1f1b", 2, sample=x, count=len)
     with pytest.warns(UserWarning, match="not a mean over what count= counts"):
         assert not counted.check(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_a_scripted_block():
+    net, batch = Net(chain), data()[0]
+    net.blocks[1] = torch.jit.script(net.blocks[1])
+    before = copy.deepcopy(net.state_dict())
+    assert Pipeline(net, 4, F.cross_entropy, sgd, sample=batch[0]).check(batch)
+    assert_close(net.state_dict(), before, 0)

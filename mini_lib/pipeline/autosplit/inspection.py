@@ -4,11 +4,10 @@ A tape carries what blocks return, and what the code between them computes. If a
 later one, no cut may come between the two.
 """
 
-import sys
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -25,11 +24,10 @@ from mini_lib.pipeline.autosplit.tape import (
     is_integer,
     saved_tensors_hooks_in_force,
 )
+from mini_lib.pipeline.checkpoint.names import tensors_of
 from mini_lib.tree import map_tensors, tensors_in
 
-END = sys.maxsize
-# The first and the last cut that something rules out, and what that is.
-Obstacles = list[tuple[int, int, str]]
+Obstacles = dict[range, str]  # the cuts that something rules out, and what that is
 
 
 class Inspection(Tape):
@@ -38,229 +36,191 @@ class Inspection(Tape):
     def __init__(self, model: nn.Module, route: Route, from_data: Any, first: bool) -> None:
         super().__init__(model, route)
         self.first = first  # whether this run finds the order of the calls
-        self.hooked = False  # whether a block has hooks
-        self.outer_code_wrote_state = (
-            False  # whether the code between blocks has written to a weight or a buffer
-        )
         self.from_data = from_data  # the tensors that depend on the inputs' values
-        self.calls: Counter[str] = Counter()
-        self.obstacles: Obstacles = []
+        self.calls: list[str] = route.order if first else []
+        self.obstacles: Obstacles = {}
         self.touched: set[int] = set()  # the ids of all the tensors that were used
-        self.state = {each: name for name, each in (*model.named_parameters(), *model.named_buffers())}
-        self._names: dict[int, list[Result]] = defaultdict(list)  # of each tensor on the tape, by its number
-        self._last_use: dict[int, int] = {}
+        self.outer_code_wrote_state = False  # whether code between blocks wrote to a weight or a buffer
+        self._state = {tensor: name for name, tensor in tensors_of(model).items()}
+        self._state_storages = set(map(_storage, self._state))
+        self._results: dict[Result, Result] = {}  # the origin of every step's tensors
+        self._last_use: dict[Result, int] = {}  # by origin
+        self._pinned: list[Result] = []  # the tensors that were made inside an autograd.Function
         self._inner = WeakIdKeyDictionary()  # the clock at which a block made each of its own tensors
-        self._sharing: dict[Any, set[int]] = defaultdict(set)  # the numbers of the tensors over each storage
+        self._sharing: dict[Any, set[Result]] = defaultdict(set)  # the tensors over each storage
         self._last_write: dict[Any, int] = {}  # the clock of the last write to each storage
         self._overwritten: dict[Any, int] = {}  # when a step wrote to the storage of a free tensor
-        self._state_storages = set(map(_storage, self.state))
-        self._pinned: list[int] = []  # the tensors that were made inside an autograd.Function
-        self._written: set[str] = set()  # the buffers that the pass has changed
         self._region: Any = None  # tells one checkpointed region from another
         self._generators = other_generators()
 
+    def inspect(self, inputs: Any) -> Any:
+        """Run the model, note the last uses in the route, and return the model's output."""
+        inputs, old_buffers = map_tensors(Tensor.clone, inputs), dict(self.model.named_buffers())
+        self._note_from_data(inputs)
+        output = self.run(inputs)
+        self.inside, self.clock = False, len(self.route.order)
+        self._refuse_other_generators()
+        buffers = dict(self.model.named_buffers())
+        results = [*tensors_in(output), *filter(self.origins.__contains__, buffers.values())]
+        self._check_reads(results)
+        self._note_uses(results)
+        for result, origin in self._results.items():
+            self.route.last_use[result] = max(self._last_use[origin], self.route.last_use.get(result, 0))
+        for origin in self._pinned:
+            self._rule_out(
+                f"An autograd.Function, or a reentrant checkpoint, runs {origin[1]!r}. Move the Function into a "
+                "block, or pass use_reentrant=False.",
+                origin[0],
+                self._last_use[origin],
+            )
+        for storage, written in self._last_write.items():
+            for older, newer in combinations(sorted(self._sharing[storage]), 2):
+                self._rule_out(
+                    "Two views of one tensor would cross the cut, and the model then writes to it. Clone one.",
+                    newer[0],
+                    min(self._last_use[older], self._last_use[newer], written),
+                )
+        for name, buffer in old_buffers.items():
+            if buffers.get(name, buffer) is not buffer or _storage(buffer) in self._last_write:
+                clocks = [clock for clock, names in self.route.tensors.items() if name in names] or [0]
+                reason = f"Several calls use the buffer {name!r}, and one changes it."
+                self._rule_out(reason, min(clocks), max(clocks))
+        return output
+
     def place_of(self, block: str) -> int:
-        if self.first:
-            self.route.order.append(block)
-        self.calls[block] += 1
+        self._refuse_other_generators()
+        self.calls.append(block)
         return super().place_of(block)
 
-    def call(self, block: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.inside:
-            return forward(*args, **kwargs)
-        self._refuse_other_generators()
-        result = super().call(block, partial(self._look_into, block, forward), *args, **kwargs)
-        self._generators = other_generators()
+    def run_block(self, block: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        operands = self.operands(args, kwargs)
+        self._check_reads(operands)
+        result = self.step(block, operands, partial(self._look_into, block, forward, args, kwargs))
+        if list(map(id, operands)) != list(map(id, tensors_in((args, kwargs)))):
+            self._rule_out(
+                f"{block!r} changes a list or a dict that it is given. Have it return a new one.", self.clock
+            )
+        self._note_from_data(result)
+        self._generators = other_generators()  # a block may draw from them
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, operands = kwargs or {}, tensors_in((args, kwargs))
-        for tensor in operands:
-            self._note_if_inner(tensor)
+        run, operands = partial(func, *args, **kwargs or {}), tensors_in((args, kwargs))
+        self._check_reads(operands)
         if not self.inside:
-            self._note_if_overwritten(operands)
             result = super().__torch_function__(func, types, args, kwargs)
             if any(tensor in self.from_data for tensor in _values_read(func, operands)):
-                self.from_data.update(dict.fromkeys(tensors_in(result)))
+                self._note_from_data(result)
             return result
         if getattr(func, "__name__", "") == "__get__":
-            return func(*args, **kwargs)
-        with self._using(operands):
-            result = func(*args, **kwargs)
-        for tensor in tensors_in(result):
-            if not any(tensor is operand for operand in operands):
-                self._inner[tensor] = self.clock
+            return run()
+        result = self._watch(operands, run)
+        self._inner.update(dict.fromkeys(set(tensors_in(result)) - set(operands), self.clock))
         return result
 
     def step(self, label: str, operands: list[Tensor], run: Callable[[], Any]) -> Any:
         region = (saved_tensors_hooks_in_force() or [None])[0]
         if self.inside and region is not None and region is self._region:
             self._rule_out(
-                self.clock - 1,
-                self.clock - 1,
                 f"{label!r} is checkpointed together with what comes before it. Checkpoint each block by itself, "
                 "or use recompute=True.",
+                self.clock - 1,
+                self.clock,
             )
         self._region = region
-        with self._using(operands):
-            result = super().step(label, operands, run)
-        if self.inside:
-            self.from_data.update(dict.fromkeys(tensors_in(result)))
-        elif label == "rand" and result.numel() == 1:
+        result = super().step(label, operands, partial(self._watch, operands, run))
+        if label == "rand" and result.numel() == 1:
             # A choice by chance goes one way first, and then the other.
             result.fill_(0.99 if self.first else 0)
-        elif label == "register_hook" and operands[0] in self.numbers:
-            born = self._names[self.numbers[operands[0]]][0][0][0]
-            self._rule_out(
-                born,
-                self.clock - 1,
-                f"{self.place()}, the model hooks an older tensor. Hook it where it is made.",
-            )
+        if label == "register_hook" and operands[0] in self.origins:
+            reason = f"{self.place()}, the model hooks an older tensor. Hook it where it is made."
+            self._rule_out(reason, self.origins[operands[0]][0], self.clock)
         for index, tensor in enumerate(tensors_in(result)):
-            number = self.numbers[tensor]
-            self._names[number].append((self.steps[-1][0], index))
-            self._sharing[_storage(tensor)].add(number)
-            self._last_use.setdefault(number, self.clock)
+            origin = self._results[*self.steps[-1][0], index] = self.origins[tensor]
+            self._sharing[_storage(tensor)].add(origin)
+            self._last_use.setdefault(origin, self.clock)
             if not torch._C._is_fwd_grad_enabled():  # within a Function, which takes over its results
-                self._pinned.append(number)
+                self._pinned.append(origin)
         return result
 
-    def finish(self, output: Any) -> None:
-        """Note the last uses and the obstacles that show only once the pass has ended."""
-        self.inside = False
-        self._refuse_other_generators()
-        buffers = dict(self.model.named_buffers())
-        self._written |= {
-            name for tensor, name in self.state.items() if buffers.get(name, tensor) is not tensor
-        }
-        self.clock = len(self.route.order)
-        for tensor in tensors_in(output):
-            self._note_if_inner(tensor)
-        with self._using(
-            [*tensors_in(output), *(tensor for tensor in buffers.values() if tensor in self.numbers)]
-        ):
-            pass
-        for number, names in self._names.items():
-            for name in names:
-                self.route.last_use[name] = max(self._last_use[number], self.route.last_use.get(name, 0))
-        self._rule_out_cuts_through_shared_state()
-        self.needed.clear()
+    def _look_into(self, block: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run a block so that it will show if the block keeps a tensor for later.
 
-    def result_of(self, run: Callable[[], Any]) -> Any:
-        """A block's results are copied, to tell them from what it or its hooks have kept."""
-        result, copies = run(), {}
-        for tensor in tensors_in(result) if self.inside else []:
-            if tensor in self._inner:
-                copies[tensor] = tensor.detach().requires_grad_(not is_integer(tensor)).clone()
-                del self._inner[copies[tensor]]
-        return map_tensors(lambda tensor: copies.get(tensor, tensor), result) if copies else result
+        The block gets views of its inputs, and the rest of the model gets copies of its results. So all the tensors
+        that the block or its hooks can keep are inner ones.
+        """
+        self._note_uses(list(tensors_of(self.model.get_submodule(block)).values()))
+        given = filter(_is_dense, (*args, *kwargs.values()))
+        originals = {tensor[...]: tensor for tensor in given if tensor in self.origins}
+        views = {id(tensor): view for view, tensor in originals.items()}
 
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        try:
-            self.inside = True
-            yield
-        finally:
-            self.inside = False
-
-    def _look_into(self, block: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run a block, and note its weights and what it does to its arguments."""
-        module, before = self.model.get_submodule(block), list(map(id, tensors_in((args, kwargs))))
-        self.hooked |= bool(module._forward_hooks or module._forward_pre_hooks)
-        own = [self.state.get(tensor) for tensor in (*module.parameters(), *module.buffers())]
-        self.route.tensors[self.clock].update(filter(None, own))
-        # The block gets views of its inputs, which are its own: it will show if it keeps one for later.
-        views = {
-            tensor: tensor[...]
-            for tensor in (*args, *kwargs.values())
-            if _is_dense(tensor) and tensor in self.numbers
-        }
-
-        def viewed(value: Any) -> Any:
-            return views.get(value, value) if isinstance(value, Tensor) else value
+        @cache
+        def returned(tensor: Tensor) -> Tensor:
+            if tensor in originals or tensor not in self._inner:
+                return originals.get(tensor, tensor)
+            copy = tensor.detach().requires_grad_(not is_integer(tensor)).clone()
+            del self._inner[copy]
+            return copy
 
         with torch.no_grad():
-            result = forward(*map(viewed, args), **{key: viewed(value) for key, value in kwargs.items()})
-        if before != list(map(id, tensors_in((args, kwargs)))):
-            self._rule_out(
-                self.clock,
-                END,
-                f"{block!r} changes a list or a dict that it is given. Have it return a new one.",
+            result = forward(
+                *(views.get(id(value), value) for value in args),
+                **{key: views.get(id(value), value) for key, value in kwargs.items()},
             )
-        originals = {view: tensor for tensor, view in views.items()}
-        return map_tensors(lambda tensor: originals.get(tensor, tensor), result)
+        return map_tensors(returned, result)
 
-    @contextmanager
-    def _using(self, operands: list[Tensor]) -> Iterator[None]:
-        """Surrounds an op, to note which of its operands it has used and which it has written to."""
-        versions = [0 if tensor.is_inference() else tensor._version for tensor in operands]
-        free = [self.is_free(tensor) and tensor not in self._inner for tensor in operands]
-        self._note_if_overwritten(operands)
-        yield
-        for tensor, version, is_free in zip(operands, versions, free, strict=True):
+    def _watch(self, operands: list[Tensor], run: Callable[[], Any]) -> Any:
+        """Run an op or a block, and note which of its operands it has used and which it has written to."""
+        versions = {tensor: tensor._version for tensor in operands if not tensor.is_inference()}
+        result = run()
+        self._note_uses(operands)
+        for tensor, version in versions.items():
+            if tensor._version != version:
+                storage = _storage(tensor)
+                self._last_write[storage] = self.clock
+                self.outer_code_wrote_state |= not self.inside and storage in self._state_storages
+                if self.is_free(tensor) and tensor not in self._inner:
+                    self._overwritten[storage] = self.clock
+        return result
+
+    def _note_uses(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
             self.touched.add(id(tensor))
-            if tensor in self.state:
-                self.route.tensors[self.clock].add(self.state[tensor])
-            if tensor in self.numbers:
-                self._last_use[self.numbers[tensor]] = self.clock
-            if not tensor.is_inference() and tensor._version != version:
-                self._last_write[_storage(tensor)] = self.clock
-                self.outer_code_wrote_state |= not self.inside and _storage(tensor) in self._state_storages
-                if tensor in self.state and not isinstance(tensor, nn.Parameter):
-                    self._written.add(self.state[tensor])
-                if is_free:
-                    self._overwritten[_storage(tensor)] = self.clock
+            if tensor in self._state:
+                self.route.tensors[self.clock].add(self._state[tensor])
+            if tensor in self.origins:
+                self._last_use[self.origins[tensor]] = self.clock
 
-    def _note_if_overwritten(self, operands: list[Tensor]) -> None:
-        for tensor in operands if self._overwritten else ():
-            written = self._overwritten.get(_storage(tensor))
-            if written is not None and not (self.inside and written == self.clock):
+    def _note_from_data(self, value: Any) -> None:
+        self.from_data.update(dict.fromkeys(tensors_in(value)))
+
+    def _check_reads(self, tensors: list[Tensor]) -> None:
+        """Rule out the cuts behind which a stage could not have these tensors, as they are not on the tape."""
+        running: Any = (
+            self.clock if self.inside else None
+        )  # a block may read what it has made or written itself
+        for tensor in tensors:
+            written = self._overwritten.get(_storage(tensor), running) if self._overwritten else running
+            if written != running:
                 self._rule_out(
-                    written,
-                    END,
                     f"{self.place()}, the model uses token ids, a mask or a count into which it has written what it "
                     "computed or drew. Make a new tensor, as torch.where does. For a cache, set use_cache=False.",
+                    written,
+                )
+            born = self._inner.get(tensor, running)
+            if born != running and tensor not in self.origins:
+                self._rule_out(
+                    f"{self.place()}, the model uses a tensor that {self.route.order[born - 1]!r} has not returned, "
+                    "but left in an attribute, a hook or a cache. Have it return that, or switch off the option "
+                    "that collects it, such as output_attentions or output_router_logits.",
+                    born,
+                    running,
                 )
 
-    def _note_if_inner(self, tensor: Tensor) -> None:
-        born = self._inner.get(tensor)
-        if born is not None and tensor not in self.numbers and not (self.inside and born == self.clock):
-            self._rule_out(
-                born,
-                self.clock - 1 if self.inside else END,
-                f"{self.place()}, the model uses a tensor that {self.route.order[born - 1]!r} has not returned, but "
-                "left in an attribute, a hook or a cache. Have it return that, or switch off the option that "
-                "collects it, such as output_attentions or output_router_logits.",
-            )
-
-    def _rule_out_cuts_through_shared_state(self) -> None:
-        spans = {
-            number: (names[0][0][0], self._last_use[number] - 1) for number, names in self._names.items()
-        }
-        for number in self._pinned:
-            self._rule_out(
-                *spans[number],
-                f"An autograd.Function, or a reentrant checkpoint, runs {self._names[number][0][0][1]!r}. "
-                "Move the Function into a block, or pass use_reentrant=False.",
-            )
-        for storage, written in self._last_write.items():
-            reach = 0  # the last cut that one of the tensors so far crosses
-            for first, last in sorted(spans[number] for number in self._sharing.get(storage, ())):
-                reason = (
-                    "Two views of one tensor would cross the cut, and the model then writes to it. Clone one."
-                )
-                self._rule_out(first, min(last, reach, written - 1), reason)
-                reach = max(reach, last)
-        for name in self._written:
-            clocks = [clock for clock, names in self.route.tensors.items() if name in names] or [0]
-            self._rule_out(
-                min(clocks), max(clocks) - 1, f"Several calls use the buffer {name!r}, and one changes it."
-            )
-
-    def _rule_out(self, first: int, last: int, reason: str) -> None:
-        """Forbid the cuts from `first` to `last`. Cut n comes after the n-th call of a block."""
-        if max(first, 1) <= last:
-            self.obstacles.append((first, last, reason))
+    def _rule_out(self, reason: str, start: int, stop: int | None = None) -> None:
+        """Forbid the cuts between two clocks, or from one to the end. Cut n comes after the n-th call of a block."""
+        if cuts := range(len(self.route.order))[max(start, 1) : stop]:
+            self.obstacles.setdefault(cuts, reason)
 
     def _refuse_other_generators(self) -> None:
         if other_generators() != self._generators:

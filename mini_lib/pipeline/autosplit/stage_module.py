@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from mini_lib.interrupts import uninterrupted
-from mini_lib.pipeline.autosplit.tape import SAME_PATH, Absent, CutError, Route, Tape, is_integer
+from mini_lib.pipeline.autosplit.tape import (
+    SAME_PATH,
+    Absent,
+    CutError,
+    Result,
+    Route,
+    Tape,
+    flags_of,
+    is_integer,
+)
+from mini_lib.pipeline.checkpoint.names import tensors_of
 from mini_lib.tree import Skeleton, map_leaves, map_tensors, tensors_in
 
 TABLES = (list, dict, OrderedDict, defaultdict)
@@ -22,7 +32,7 @@ class Handover(NamedTuple):
 
     inputs: Any  # the model's inputs that are integers. The others are on the tape.
     steps: Skeleton
-    values: dict[int, Tensor]  # those that are needed after the cut, by their numbers on the tape
+    values: dict[Result, Tensor]  # those that are needed after the cut, by their origins
 
 
 class StageModule(nn.Module):
@@ -35,7 +45,7 @@ class StageModule(nn.Module):
         super().__init__()
         vars(self)["model"] = model  # not as a child, or all its weights would count as this stage's
         self.route, self.start, self.stop = route, start, stop
-        self.blocks = list(dict.fromkeys(route.order[start:stop]))
+        self.blocks = route.order[start:stop]
         self.names = set().union(*(route.tensors[clock] for clock in range(start + (start > 0), stop + 1)))
         self.outer = outer_modules(model, route)
         self.prefixes = tuple(f"{block}." for block in self.blocks)
@@ -47,10 +57,8 @@ class StageModule(nn.Module):
         """
         if inputs is None:
             inputs = value.inputs if self.start else value
-        if isinstance(inputs, Mapping):
-            inputs = in_order(inputs)
-            if flags := {key for key, entry in inputs.items() if entry is True} - self.route.flags:
-                raise CutError(f"A batch has {flags.pop()}=True, and the sample had not. {SAME_PATH}")
+        if flags := flags_of(inputs) - self.route.flags:
+            raise CutError(f"A batch has {flags.pop()}=True, and the sample had not. {SAME_PATH}")
         is_last = self.stop == len(self.route.order)
         device = next((tensor.device for tensor in tensors_in(value)), None)
         tape = Tape(self.model, self.route, self.start, math.inf if is_last else self.stop, device)
@@ -58,7 +66,7 @@ class StageModule(nn.Module):
             weight: name for name, weight in self.model.named_parameters() if not self._holds(name)
         }
         if self.start:
-            tape.load(value.steps.tree, value.values)
+            tape.earlier, tape.played = iter(value.steps.tree), dict(value.values)
         # Every stage runs the code between blocks, so what that writes to attributes would be written several times.
         with restoring_attributes(self.model, self.outer):
             output = tape.run(inputs)
@@ -68,11 +76,7 @@ class StageModule(nn.Module):
         needed, tape.needed = tape.needed, {}
         if is_last:
             bypassed = set(map(id, tape.bypassed))
-            return (
-                map_leaves(lambda _: None, output, (), lambda entry: id(entry) in bypassed)
-                if bypassed
-                else output
-            )
+            return map_leaves(lambda _: None, output, (), lambda entry: id(entry) in bypassed)
         integers = map_tensors(lambda tensor: tensor if is_integer(tensor) else tensor.new_empty(0), inputs)
         return Handover(integers, Skeleton(tape.steps), needed)
 
@@ -84,10 +88,7 @@ class StageModule(nn.Module):
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         """The modules that run in this stage."""
-        own = {
-            *self.outer,
-            *(module for block in self.blocks for module in self.get_submodule(block).modules()),
-        }
+        own = {*self.outer, *_modules_in(self.model, self.blocks)}
         return ((name, module) for name, module in self.model.named_modules() if module in own)
 
     def modules(self, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
@@ -103,7 +104,7 @@ class StageModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """torch's `to` calls this. It moves only this stage's tensors."""
-        for block in self.blocks:
+        for block in set(self.blocks):
             self.get_submodule(block)._apply(fn)
         for kind in ("_parameters", "_buffers"):
             for table, key in self._loose(kind):
@@ -124,11 +125,12 @@ class StageModule(nn.Module):
 
 def foreign_to(parts: Iterable[nn.Module]) -> set[Tensor]:
     """The tensors that a copy of these stages would drag along with the model, and that they have no use for."""
-    stages = [part for part in parts if isinstance(part, StageModule)]
-    own = {tensor for stage in stages for tensor in (*stage.parameters(), *stage.buffers())}
-    return {
-        tensor for stage in stages[:1] for tensor in (*stage.model.parameters(), *stage.model.buffers())
-    } - own
+    everything, own = set[Tensor](), set[Tensor]()
+    for part in parts:
+        if isinstance(part, StageModule):
+            everything.update(tensors_of(part.model).values())
+            own.update(tensors_of(part).values())
+    return everything - own
 
 
 def copy_of(part: nn.Module, device: torch.device | None = None) -> nn.Module:
@@ -138,7 +140,7 @@ def copy_of(part: nn.Module, device: torch.device | None = None) -> nn.Module:
         copies[id(tensor)] = Absent(
             tensor.shape, tensor.dtype, device or ("cpu" if tensor.is_meta else tensor.device)
         )
-    for tensor in (*part.parameters(), *part.buffers()):
+    for tensor in tensors_of(part).values():
         if tensor.is_meta:
             real = torch.zeros_like(tensor, device=device or "cpu")
             real = real if is_integer(real) else real.uniform_(0, 0.02)
@@ -150,13 +152,12 @@ def copy_of(part: nn.Module, device: torch.device | None = None) -> nn.Module:
 
 def outer_modules(model: nn.Module, route: Route) -> list[nn.Module]:
     """The modules that are in no block. Their forward methods are the code between blocks."""
-    inner = {module for block in route.blocks for module in model.get_submodule(block).modules()}
+    inner = _modules_in(model, route.blocks)
     return [module for module in model.modules() if module not in inner]
 
 
-def in_order(inputs: Any) -> Any:
-    """Sort a dict of inputs. The tape knows them by their place, which must not depend on how the dict was built."""
-    return {key: inputs[key] for key in sorted(inputs, key=str)} if isinstance(inputs, Mapping) else inputs
+def _modules_in(model: nn.Module, blocks: Iterable[str]) -> set[nn.Module]:
+    return {module for block in blocks for module in model.get_submodule(block).modules()}
 
 
 @contextmanager

@@ -15,11 +15,10 @@ integers that follow from the inputs. They are called *free*, and each stage mak
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
 from numbers import Number
 from typing import Any, NoReturn
 
@@ -48,7 +47,9 @@ SAME_PATH = "Give a sample= that takes the path of your batches, or lay the mode
 
 # A step's name: the clock, its block or function, and how often that has been called at this clock
 Name = tuple[int, str, int]
-Result = tuple[Name, int]  # one of a step's tensors
+Result = tuple[
+    int, str, int, int
+]  # one of a step's tensors: the step's name, and the tensor's place in its result
 Step = tuple[Name, int, Any]  # its name, a hash of the plain numbers that led up to it, and its result
 
 
@@ -82,9 +83,9 @@ class Absent(Tensor):
 
 @dataclass(frozen=True)
 class Ref:
-    """Stands for a tensor on the tape. The steps that return one and the same tensor have one number for it."""
+    """Stands for a tensor on the tape. Several steps may return one tensor, and its `origin` is the first."""
 
-    number: int
+    origin: Result
     shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool
@@ -96,12 +97,15 @@ class Route:
 
     blocks: list[str]
     entry: str  # the attribute by which a block's calls are caught: with its hooks, or inside them
+    flags: set[str]  # the keywords that were True
     order: list[str] = field(default_factory=list)  # the blocks, in the order of their calls
     last_use: dict[Result, int] = field(default_factory=dict)  # the clock at which each result is last used
     tensors: dict[int, set[str]] = field(default_factory=dict)  # the weights and buffers used at each clock
     cuts: list[int] = field(default_factory=list)  # how many calls may come before a cut
-    unused: set[str] = field(default_factory=set)  # tensors that nothing used, which go to the last stage
-    flags: set[str] = field(default_factory=set)  # the keywords that were True
+    is_complete: bool = (
+        True  # whether the sample used every weight and buffer. The others go to the last stage.
+    )
+    obstacle: str = ""  # what rules out the most cuts
 
 
 class Tape(TorchFunctionMode):
@@ -114,37 +118,32 @@ class Tape(TorchFunctionMode):
         self.clock = 0
         self.inside = False  # whether a block is running
         self.steps: list[Step] = []
-        self.needed: dict[int, Tensor] = {}  # by later stages
+        self.origins = WeakIdKeyDictionary()  # of the tensors on the tape
+        self.needed: dict[Result, Tensor] = {}  # by later stages
+        self.earlier: Iterator[Step] = iter(())  # the steps that the previous stage has sent
+        self.played: dict[Result, Tensor] = {}  # its tensors, and `Absent` ones for those that it has kept
         self.bypassed: list[Any] = []  # such as a cache, which the played blocks would have filled
         self.foreign: dict[Tensor, str] = {}  # the weights of other stages
-        self.numbers = WeakIdKeyDictionary()  # of the tensors on the tape
-        self._earlier: Iterator[Step] = iter(())
-        self._played: dict[int, Tensor] = {}
         self._seen: Counter[tuple[int, str]] = Counter()
-        self._hash, self._made = 0, 0
-        self._state = {id(buffer) for buffer in model.buffers()}
-
-    def load(self, steps: Sequence[Step], values: Mapping[int, Tensor]) -> None:
-        """Take the steps and the tensors that the previous stage has sent."""
-        self._earlier, self._played = iter(steps), dict(values)
+        self._hash = 0
+        self._buffers = set(model.buffers())
 
     def run(self, inputs: Any) -> Any:
         """Run the forward pass. Returns the model's output, or None if the next stage takes over."""
+        output = None
         with ExitStack() as undo:
-            undo.callback(self._played.clear)
+            undo.callback(self.played.clear)
             undo.callback(setattr, self, "inside", True)  # a checkpointed block may keep hold of `call`
             for name in self.route.blocks:
-                undo.enter_context(
-                    _caught(self.model.get_submodule(name), self.route.entry, partial(self.call, name))
-                )
+                undo.enter_context(self._catching(name))
             if hooks := saved_tensors_hooks_in_force():
                 undo.enter_context(saved_tensors_hooks(partial(_pack, hooks[0]), partial(_unpack, hooks[1])))
-            try:
-                with passing_l1_weight(), self:
-                    output = call_model(self.model, map_tensors(_own, inputs))
-            except Stop:
-                return None
-        self.keep(tensors_in(output))
+            if isinstance(inputs, Mapping):
+                # The tape knows the inputs by their place, which must not depend on how the dict was built.
+                inputs = {key: inputs[key] for key in sorted(inputs, key=str)}
+            with suppress(Stop), passing_l1_weight(), self:
+                output = call_model(self.model, map_tensors(_own, inputs))
+        self.keep(output)  # in case the pass has skipped all the later stages' blocks
         return output
 
     def call(self, block: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -153,11 +152,22 @@ class Tape(TorchFunctionMode):
             return forward(*args, **kwargs)
         self.clock = self.place_of(block) + 1
         if self.clock > self.stop:
-            self.keep(tensors_in((args, kwargs)))
+            self.keep((args, kwargs))
             raise Stop
         if self.playing:
-            self.bypassed += [value for value in (*args, *kwargs.values()) if _is_opaque(value)]
-        with self.aside():
+            self.bypassed += filter(_is_opaque, (*args, *kwargs.values()))
+        try:
+            self.inside = True
+            return self.run_block(block, forward, args, kwargs)
+        finally:
+            self.inside = False
+
+    def run_block(self, block: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Let a block run unwatched, at full speed. The last block may compute the loss, so that is still watched."""
+        watchers = (Tape,) if self.clock == len(self.route.order) else (Tape, LossWatcher)
+        with ExitStack() as undo:
+            while isinstance(_get_current_function_mode(), watchers):
+                undo.enter_context(_pop_mode_temporarily())
             return self.step(block, self.operands(args, kwargs), partial(forward, *args, **kwargs))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -176,7 +186,7 @@ class Tape(TorchFunctionMode):
         """Run one step and note it on the tape, or play it back if an earlier stage has run it."""
         self._seen[self.clock, label] += 1
         name = self.clock, label, self._seen[self.clock, label]
-        earlier = next(self._earlier, None)
+        earlier = next(self.earlier, None)
         if (earlier and earlier[:2]) != ((name, self._hash) if self.playing else None):
             raise CutError(
                 f"{self.place()}, the model's forward does not do in this stage what it did in the one before "
@@ -185,39 +195,37 @@ class Tape(TorchFunctionMode):
             )
         if earlier:
             result = map_leaves(self._play, earlier[2], Ref)
-        elif foreign := [self.foreign[tensor] for tensor in operands if tensor in self.foreign]:
+        elif foreign := self.foreign.keys() & operands:
             raise CutError(
-                f"{self.place()}, the model uses {foreign[0]!r}, which is on another stage. {SAME_PATH}"
+                f"{self.place()}, the model uses {self.foreign[foreign.pop()]!r}, which is on another stage. "
+                f"{SAME_PATH}"
             )
         else:
+            result = run()
             # A free tensor that is handed back must stay free under its old name, as it will in later stages.
-            free = {id(tensor) for tensor in operands if self.is_free(tensor)}
-            result = self.result_of(run)
-            if free.intersection(map(id, tensors_in(result))):
-                result = map_tensors(lambda tensor: tensor.detach() if id(tensor) in free else tensor, result)
+            if free := set(filter(self.is_free, operands)).intersection(tensors_in(result)):
+                result = map_tensors(lambda tensor: tensor.detach() if tensor in free else tensor, result)
+        for index, tensor in enumerate(tensors_in(result)):
+            self.origins.setdefault(tensor, (*name, index))
+            # A tensor that tracing never saw is sent on, to be safe.
+            if self.route.last_use.get((*name, index), math.inf) > self.stop:
+                self.keep(tensor)
         self.steps.append(earlier or (name, self._hash, map_tensors(self._ref, result)))
-        # A tensor that tracing never saw is sent on, to be safe.
-        last_uses = (self.route.last_use.get((name, index), math.inf) for index in count())
-        self.keep(
-            [tensor for tensor, last in zip(tensors_in(result), last_uses, strict=False) if last > self.stop]
-        )
         return result
-
-    def result_of(self, run: Callable[[], Any]) -> Any:
-        return run()
 
     @property
     def playing(self) -> bool:
         return self.start > 0 and self.clock <= self.start
 
-    def keep(self, tensors: Collection[Tensor]) -> None:
-        """Have these tensors sent to the next stage."""
-        real = [tensor for tensor in tensors if tensor in self.numbers and not isinstance(tensor, Absent)]
-        self.needed |= {self.numbers[tensor]: tensor for tensor in real}
+    def keep(self, value: Any) -> None:
+        """Have the tensors in `value` sent to the next stage."""
+        for tensor in tensors_in(value):
+            if tensor in self.origins and not isinstance(tensor, Absent):
+                self.needed[self.origins[tensor]] = tensor
 
     def is_free(self, tensor: Tensor) -> bool:
-        is_state = id(tensor) in self._state or isinstance(tensor, (nn.Parameter, Absent))
-        return is_integer(tensor) and not is_state and tensor not in self.numbers
+        is_state = tensor in self._buffers or isinstance(tensor, (nn.Parameter, Absent))
+        return is_integer(tensor) and not is_state and tensor not in self.origins
 
     def operands(self, args: Any, kwargs: Any) -> list[Tensor]:
         """The tensors among the arguments. Plain numbers go into a hash, by which two stages see that they agree."""
@@ -242,27 +250,26 @@ class Tape(TorchFunctionMode):
         return f"After {self.route.order[self.clock - 1]!r}" if self.clock else "At its start"
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Let a block run unwatched, at full speed. The last block may compute the loss, so that is still watched."""
-        watchers = (Tape,) if self.clock == len(self.route.order) else (Tape, LossWatcher)
-        with ExitStack() as undo:
-            while isinstance(_get_current_function_mode(), watchers):
-                undo.enter_context(_pop_mode_temporarily())
-            undo.callback(setattr, self, "inside", False)
-            self.inside = True
+    def _catching(self, name: str) -> Iterator[None]:
+        """Send the calls of this block to `call`, along with the real method."""
+        block, entry = self.model.get_submodule(name), self.route.entry
+        own = vars(block).get(entry)
+        try:
+            vars(block)[entry] = partial(self.call, name, getattr(block, entry) or block._call_impl)
             yield
+        finally:
+            vars(block)[entry] = own
+            if own is None:
+                del vars(block)[entry]
 
     def _ref(self, tensor: Tensor) -> Ref:
-        if tensor not in self.numbers:
-            self.numbers[tensor], self._made = self._made, self._made + 1
         shape = () if tensor.is_nested else tuple(tensor.shape)
-        return Ref(self.numbers[tensor], shape, tensor.dtype, tensor.requires_grad)
+        return Ref(self.origins[tensor], shape, tensor.dtype, tensor.requires_grad)
 
     def _play(self, ref: Ref) -> Tensor:
-        if ref.number not in self._played:
-            self._played[ref.number] = Absent(ref.shape, ref.dtype, self.device, ref.requires_grad)
-        self.numbers[self._played[ref.number]], self._made = ref.number, max(self._made, ref.number + 1)
-        return self._played[ref.number]
+        if ref.origin not in self.played:
+            self.played[ref.origin] = Absent(ref.shape, ref.dtype, self.device, ref.requires_grad)
+        return self.played[ref.origin]
 
 
 def is_sequential(model: nn.Module) -> bool:
@@ -274,6 +281,11 @@ def call_model(model: nn.Module, inputs: Any) -> Any:
     if isinstance(inputs, Mapping) and not is_sequential(model):
         return model(**inputs)
     return model(*inputs) if isinstance(inputs, tuple) and not is_sequential(model) else model(inputs)
+
+
+def flags_of(inputs: Any) -> set[str]:
+    """The keywords that are True. They may send the forward pass down another path."""
+    return {key for key in inputs if inputs[key] is True} if isinstance(inputs, Mapping) else set()
 
 
 def is_integer(tensor: Tensor) -> bool:
@@ -311,15 +323,3 @@ def _own(tensor: Tensor) -> Tensor:
 def _is_opaque(value: Any) -> bool:
     """Whether `value` is an object whose contents the tape cannot see, such as a key-value cache."""
     return hasattr(value, "__dict__") and not callable(value) and not tensors_in(value)
-
-
-@contextmanager
-def _caught(block: nn.Module, entry: str, handler: Callable[..., Any]) -> Iterator[None]:
-    """Send the calls of a block to `handler`, with the real method as its first argument."""
-    own = vars(block).get(entry)
-    try:
-        vars(block)[entry] = partial(handler, getattr(block, entry) or block._call_impl)
-        yield
-    finally:
-        vars(block).pop(entry, None)
-        vars(block).update({} if own is None else {entry: own})

@@ -48,10 +48,10 @@ class Stopwatch(Tape):
         self.switch_to(0, FORWARD)  # which charges the last part of the backward
         return self.seconds
 
-    def result_of(self, run: Callable[[], Any]) -> Any:
+    def step(self, label: str, operands: list[Tensor], run: Callable[[], Any]) -> Any:
         layer = bisect_left(self.route.cuts, self.clock)
         self.switch_to(layer, FORWARD)
-        result = run()
+        result = super().step(label, operands, run)
         for tensor in tensors_in(result):
             node: Any = tensor.grad_fn
             # Autograd runs the newest nodes first, so the time from here to the next hook is this layer's.

@@ -1,80 +1,80 @@
 """Run a model on a sample, to find where it can be cut and what must cross each cut."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mini_lib.pipeline.autosplit.carried import Attributes
 from mini_lib.pipeline.autosplit.inspection import Inspection, Obstacles
 from mini_lib.pipeline.autosplit.probing import probing
-from mini_lib.pipeline.autosplit.tape import CutError, Route
+from mini_lib.pipeline.autosplit.tape import CutError, Route, flags_of
 from mini_lib.pipeline.batches.cutting import unmarked
-from mini_lib.tree import map_tensors, tensors_in
+from mini_lib.pipeline.checkpoint.names import tensors_of
 
 LISTS = (nn.ModuleList, nn.Sequential)
 WITH_HOOKS, INSIDE_HOOKS = "_compiled_call_impl", "forward"
 
 
-def trace_model(model: nn.Module, sample: Any, check: Callable[[Any], Any] | None) -> tuple[Route, Obstacles]:
+def trace_model(model: nn.Module, sample: Any, check: Callable[[Any], Any] | None) -> Route:
     """Find the order of the model's blocks, where it can be cut, and what rules out the other cuts.
 
     `check` is given the model's output in training mode. A block's hooks run with it, unless the rest of the model
     needs what they collect. In that case they count as code between blocks.
     """
-    blocks = list({module: name for name, module in reversed(list(_find_blocks(model)))}.values())
-    with probing(model, sample) as inputs:
-        route, obstacles, hooks_collect = _trace(model, Route(blocks, WITH_HOOKS), inputs, check)
-    if hooks_collect:
-        with probing(model, sample) as inputs:
-            other = _trace(model, Route(blocks, INSIDE_HOOKS), inputs, None)
-        if len(other[0].cuts) > len(route.cuts):
-            return other[:2]
-    return route, obstacles
+    routes = []
+    for entry in (WITH_HOOKS, INSIDE_HOOKS):
+        route = Route(_find_blocks(model), entry, flags_of(sample))
+        with probing(model, unmarked(sample)) as inputs:
+            _trace(model, route, inputs, check)
+        routes.append(route)
+        if not route.obstacle:
+            break
+    return max(routes, key=lambda route: len(route.cuts))
 
 
-def _find_blocks(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _find_blocks(model: nn.Module) -> list[str]:
     """The blocks are the entries of the outermost module lists, and the largest modules with weights beside those."""
-    half = sum(parameter.numel() for parameter in model.parameters()) / 2
+    blocks: dict[nn.Module, str] = {}  # a module that has several names keeps its first
+    half = count_parameters(model) / 2
 
-    def within(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    def search(module: nn.Module, prefix: str) -> None:
         if module._compiled_call_impl or hasattr(module, "_orig_mod"):
             raise CutError(
                 f"{prefix[:-1] or 'model'} is compiled as a whole. Compile each of its blocks instead."
             )
         for name, child in module.named_children():
             has_list = any(isinstance(inner, LISTS) and len(inner) > 1 for inner in child.modules())
-            is_large = bool(child._modules) and sum(weight.numel() for weight in child.parameters()) > half
+            is_large = child._modules and count_parameters(child) > half
             is_closed = isinstance(module, LISTS) or isinstance(child, torch.jit.ScriptModule)
             if isinstance(child, (*LISTS, nn.ModuleDict)) or ((has_list or is_large) and not is_closed):
-                yield from within(child, f"{prefix}{name}.")
-            elif [*child.parameters(), *child.buffers()]:
-                yield prefix + name, child
+                search(child, f"{prefix}{name}.")
+            elif tensors_of(child):
+                blocks.setdefault(child, prefix + name)
 
-    return within(model, "")
+    search(model, "")
+    return list(blocks.values())
 
 
-def _trace(model: nn.Module, route: Route, inputs: Any, check: Any) -> tuple[Route, Obstacles, bool]:
-    """Run the model three times: once to fill any caches, once in training mode, and once in evaluation mode."""
-    if isinstance(inputs, Mapping):
-        route.flags = {key for key, value in inputs.items() if value is True}
+def count_parameters(module: nn.Module) -> int:
+    return sum(map(torch.numel, module.parameters()))
+
+
+def _trace(model: nn.Module, route: Route, inputs: Any, check: Any) -> None:
+    """Fill in `route` from three runs: one that fills any caches, one in training mode, and one in evaluation mode."""
     route.tensors = defaultdict(set)
-    runs: list[Inspection] = []
     from_data = WeakIdKeyDictionary()
-    for training in (True, True, False):
+    obstacles: Obstacles = {}
+    for purpose in ("warm-up", "training", "evaluation"):
         for module in model.modules():  # not by `train`, in which a layer may change its weights
-            module.training = training
-        attributes = Attributes(model, route)
-        run = Inspection(model, route, from_data, first=not runs)
-        runs.append(run)
-        given = map_tensors(Tensor.clone, unmarked(inputs))
-        from_data.update(dict.fromkeys(tensors_in(given)))
+            module.training = purpose != "evaluation"
+        before = Attributes(model, route)
+        run = Inspection(model, route, from_data, first=purpose == "warm-up")
         try:
-            output = run.run(given)
-            run.finish(output)
+            output = run.inspect(inputs)
         except CutError:
             raise
         except Exception as error:
@@ -83,30 +83,31 @@ def _trace(model: nn.Module, route: Route, inputs: Any, check: Any) -> tuple[Rou
                 "model's keywords, a tuple of its arguments, or its one argument. A forward that calls autograd or "
                 "vmap across its modules cannot be traced: lay it out as an nn.Sequential."
             ) from error
-        if check and training:
+        if check and model.training:
             check(output)
+        after = Attributes(model, route)
         # A first run, in either mode, may note the size of a cache, but not that it has prepared the weights.
-        if len(runs) == 2 or run.outer_code_wrote_state:
-            attributes.refuse_new_numbers()
-        if len(runs) == 2:
-            attributes.refuse_carried_tensors(run.touched, from_data)
-            if missed := [
-                block for block, calls in Counter(route.order).items() if calls != run.calls[block]
-            ]:
+        if purpose == "training" or run.outer_code_wrote_state:
+            before.refuse_new_numbers(after)
+        if purpose == "training":
+            before.refuse_carried_tensors(after, run.touched, from_data)
+            if missed := list(Counter(route.order) - Counter(run.calls)):
                 raise CutError(
                     f"The order of the model's calls varies: in training, it may leave out {missed[0]!r}. Switch "
                     "that off, as layerdrop=0 does, or move the choice into that module."
                 )
-    end, obstacles = len(route.order), runs[1].obstacles + runs[2].obstacles
-    if not end:
+        if not run.first:
+            obstacles |= run.obstacles
+    if not route.order:
         raise CutError(
             "The model calls no module that has weights. Put its weights in modules, such as nn.Linear."
         )
-    route.unused = set(runs[0].state.values()).difference(*route.tensors.values())
-    route.tensors[end] |= route.unused
-    route.tensors = {clock: route.tensors[clock] for clock in range(end + 1)}
-    with_weights = [cut for cut in range(1, end) if list(model.get_submodule(route.order[cut]).parameters())]
-    route.cuts = [
-        cut for cut in with_weights if not any(first <= cut <= last for first, last, _ in obstacles)
-    ]
-    return route, obstacles, bool(obstacles) and any(run.hooked for run in runs)
+    unused = set(tensors_of(model)).difference(*route.tensors.values())
+    route.tensors[len(route.order)] |= unused
+    route.is_complete = not unused
+    ruled_out = {0}.union(*obstacles)
+    for cut, block in enumerate(route.order):
+        if cut not in ruled_out and count_parameters(model.get_submodule(block)):
+            route.cuts.append(cut)
+    if obstacles:
+        route.obstacle = obstacles[max(obstacles, key=len)]
