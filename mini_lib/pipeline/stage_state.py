@@ -1,5 +1,6 @@
 """What a stage needs to be saved, loaded, moved to a device, and copied to another process."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,14 +8,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from mini_lib.pipeline.checkpoint.regroup import Groups, State, by_name, by_number
+from mini_lib.pipeline.checkpoint.regroup import Groups, State, name_parameters, number_parameters
 from mini_lib.pipeline.engine.loss_scaling import LossScaler
 from mini_lib.pipeline.engine.stage import Stage
 from mini_lib.pipeline.layer_state import read_state
 from mini_lib.pipeline.optimizers import members_of
 from mini_lib.tree import map_tensors, tensors_in
 
-# A checkpoint's names for `LossScaler`'s fields.
+# A checkpoint's names for `LossScaler`'s fields, in their order.
 SCALER_KEYS = ("wish", "wish_before", "safe_updates", "current")
 
 
@@ -27,35 +28,34 @@ class StatefulStage(Stage):
 
     def state_dict(self) -> State:
         """All of the stage's state apart from its layers', as `Pipeline.save` stores it."""
-        updater = self.updater
+        updater, groups, state = self.updater, self.names_by_group(), self.updater_state()
+        name_parameters(state, groups)
         optimizer = " and ".join(type(member).__name__ for member in members_of(updater.optimizer))
-        setup = {
-            "optimizer": f"{optimizer}({type(updater.remedy.inner).__name__})"
-            if updater.remedy
-            else optimizer,
-            "parameter groups": [len(group["params"]) for group in self.param_groups()],
+        if updater.remedy:
+            optimizer += f"({type(updater.remedy.inner).__name__})"
+        state["setup"] = {
+            "optimizer": optimizer,
+            "parameter groups": list(map(len, groups)),
             "lr_scheduler": updater.scheduler and type(updater.scheduler).__name__,
-            "predict": updater.predictor is not None,
-            "float16": updater.scaler is not None,
+            "predict": bool(updater.predictor),
+            "float16": bool(updater.scaler),
         }
-        return by_name({"setup": setup} | self.updater_state(), self.names_by_group())
+        return state
 
     def updater_state(self) -> State:
         """The state of the optimizer, the scheduler and so on, with the parameters numbered as torch numbers them."""
         scaler, masters = self.updater.scaler, self.updater.masters.copies
         state = {name: part.state_dict() for name, part in self._parts().items()}
-        # If an optimizer has put a parameter itself in its state, it was the master that it meant.
-        return (map_tensors(lambda tensor: masters.get(tensor, tensor), state) if masters else state) | {
-            "masters": {
-                name: masters[weight] for name, weight in self.weights.owned.items() if weight in masters
-            },
-            "norms": dict(self.updater.clipper.squared_norms),
-            "scale": scaler and dict(zip(SCALER_KEYS, vars(scaler).values(), strict=True)),
-        }
+        state["masters"] = {name: weight for name, weight in self.weights.owned.items() if weight in masters}
+        state["norms"] = self.updater.clipper.squared_norms
+        state["scale"] = scaler and dict(zip(SCALER_KEYS, vars(scaler).values(), strict=True))
+        # Each weight stands for its master, also where an optimizer has put the weight itself in its state.
+        return map_tensors(lambda tensor: masters.get(tensor, tensor), state)
 
-    def load_state_dict(self, state: State, copy: bool = True) -> None:
-        """torch adopts the tensors that it loads, so with `copy=False` nobody else may use them afterwards."""
-        state = by_number(map_tensors(Tensor.clone, state) if copy else state, self.names_by_group())
+    def load_state_dict(self, state: State, read: Callable[[Tensor], Tensor] = Tensor.clone) -> None:
+        """torch adopts the tensors that it loads, so `read` makes a new tensor of each one in `state`."""
+        state = map_tensors(read, state)
+        number_parameters(state, self.names_by_group())
         self.loads += 1
         self._load_updater_state(state)
 
@@ -90,26 +90,25 @@ class StatefulStage(Stage):
 
         The wrapper that a scheduler has put around the optimizer's `step` is left out, since it refers to the original.
         """
-        attributes = []
+        attributes = {}
         for optimizer in self.optimizers():
-            own = {
+            attributes[optimizer] = {
                 name: value
                 for name, value in vars(optimizer).items()
                 if not hasattr(value, "_wrapped_by_lr_sched")
             }
-            attributes.append((optimizer, own))
         return vars(self), attributes
 
     def __setstate__(self, state: Any) -> None:
         vars(self).update(state[0])
-        for optimizer, attributes in state[1]:
+        for optimizer, attributes in state[1].items():
             vars(optimizer).update(attributes)
         if self.updater.scheduler and not self.updater.plateau:
             _StepWrapper(self.updater.scheduler.optimizer)
 
     def _load_updater_state(self, state: State) -> None:
-        groups = {member: list(member.param_groups) for member in members_of(self.updater.optimizer)}
-        masters = self.updater.masters
+        updater, masters = self.updater, self.updater.masters
+        groups = {member: list(member.param_groups) for member in members_of(updater.optimizer)}
         masters.copies = {}
         with masters.in_place():  # torch casts what it loads to the parameters' dtype
             for name, part in self._parts().items():
@@ -122,11 +121,10 @@ class StatefulStage(Stage):
             for group, loaded in zip(own, member.param_groups, strict=True):
                 group.update(loaded)
             member.param_groups[:] = own
-        clipper = self.updater.clipper
-        clipper.squared_norms = {side: state["norms"][side] for side in clipper.squared_norms}
-        if self.updater.scaler:
+        updater.clipper.squared_norms |= state["norms"]
+        if updater.scaler:
             scale = state["scale"] or {"wish": self.config.first_loss_scale}
-            self.updater.scaler = LossScaler(*(scale[key] for key in SCALER_KEYS if key in scale))
+            updater.scaler = LossScaler(*scale.values())
 
     def _parts(self) -> dict[str, Any]:
         """The parts of the updater that have a `state_dict`, under the names that a checkpoint gives them."""

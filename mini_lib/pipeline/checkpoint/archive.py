@@ -4,24 +4,23 @@ Where no process holds the whole run, that is saved in outline, with its tensors
 then adds its own to the archive, an entry for each, and can later read them without the others'.
 """
 
-import copy
 import io
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import astuple
 from numbers import Number
 from pathlib import Path
 from typing import IO, Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import KeyPath, key_get, tree_map_with_path
 
 from mini_lib.tree import map_leaves, map_tensors
 
-Keys = tuple[Any, ...]  # the way to a tensor in the saved content
 FOLDER = "archive/tensors/"
 # A flag in the zip directory. No checksum covers it, and torch then skips the entry's data.
 IS_A_FOLDER = 0x10
@@ -52,50 +51,47 @@ def read(path: Path, lazily: bool) -> Any:
                 f"{path} is cut short, damaged, or not from Pipeline.save. Load another copy."
             ) from error
         if damaged:
-            where = f" in {unquote(damaged.removeprefix(FOLDER))}" if damaged.startswith(FOLDER) else ""
-            raise ValueError(f"{path} is damaged{where}. Load another copy.")
+            raise ValueError(f"{path} is damaged in {damaged.removeprefix(FOLDER)}. Load another copy.")
         file.seek(0)
         try:
-            return torch.load(path if lazily else file, map_location="cpu", weights_only=True, mmap=lazily)
+            return torch.load(path if lazily else file, "cpu", weights_only=True, mmap=lazily)
         except (RuntimeError, pickle.UnpicklingError):
             return None
 
 
 def outline(value: Any) -> Any:
     """`value` with its tensors on the meta device. Single numbers, such as a count of steps, stay as they are."""
-    return map_tensors(lambda tensor: _on_meta(tensor) if tensor.dim() else tensor.detach(), value)
+    return _map_large(lambda keys, tensor: _on_meta(tensor), map_tensors(Tensor.detach, value))
 
 
-def add_tensors(path: Path, value: Any, keys: Keys) -> None:
-    """Append to the file the tensors that the outline of `value` lacks. `keys` lead to it in the content."""
+def add_tensors(path: Path, part: dict[str, Any]) -> None:
+    """Append to the file the tensors that its outline lacks. `part` has them at the same keys as the outline."""
 
-    def add(tensor: Tensor, keys: Keys) -> None:
-        if _entry(keys) in archive.NameToInfo:  # a buffer that an earlier stage has too
-            return
-        with archive.open(_entry(keys), "w", force_zip64=True) as entry, _real_errors():
-            is_view = tensor.layout == torch.strided and tensor.nbytes < tensor.untyped_storage().nbytes()
-            torch.save(tensor.detach().clone() if is_view else tensor.detach(), entry)
+    def add(keys: KeyPath, tensor: Tensor) -> None:
+        if _entry(keys) not in archive.NameToInfo:  # or it is a buffer that an earlier stage has too
+            with archive.open(_entry(keys), "w", force_zip64=True) as entry, _real_errors():
+                torch.save(tensor.detach().to("cpu", copy=True), entry)  # a view would bring all its storage
 
     with path.open("r+b") as file, zipfile.ZipFile(file, "a") as archive:
-        _walk(add, value, keys)
+        _map_large(add, part)
 
 
-def addressed(path: Path, value: Any, keys: Keys) -> Any:
+def addressed(path: Path, part: dict[str, Any]) -> dict[str, Any]:
     """An outline whose tensors know where they are stored, so that they can be dealt out before they are read."""
 
-    def address(tensor: Tensor, keys: Keys) -> Tensor:
+    def address(keys: KeyPath, tensor: Tensor) -> Tensor:
         # Every entry is checked now, so that a bad one cannot leave some stages loaded and others not.
         if tensor.is_meta and not _holds(archive, keys, tensor):
-            raise ValueError(f"{path} is damaged: it lacks {'/'.join(map(str, keys))}. Load another copy.")
-        placeholder = _on_meta(tensor)
-        vars(placeholder).update(keys=keys, inline=not tensor.is_meta)
+            raise ValueError(f"{path} is damaged: it lacks {_entry(keys)}. Load another copy.")
+        placeholder: Any = _on_meta(tensor)
+        placeholder.address = keys
         return placeholder
 
     with zipfile.ZipFile(path) as archive:
-        return _walk(address, value, keys)
+        return _map_large(address, part)
 
 
-def _holds(archive: zipfile.ZipFile, keys: Keys, expected: Tensor) -> bool:
+def _holds(archive: zipfile.ZipFile, keys: KeyPath, expected: Tensor) -> bool:
     """Whether the entry at `keys` is a tensor of the expected shape and dtype. Its values are not loaded."""
     try:
         with archive.open(_entry(keys)) as entry:
@@ -108,36 +104,28 @@ def _holds(archive: zipfile.ZipFile, keys: Keys, expected: Tensor) -> bool:
 @contextmanager
 def fetching(path: Path) -> Iterator[Callable[[Tensor], Tensor]]:
     """Yields a function that reads the values of a tensor from `addressed`."""
-    mapped = cache(lambda: torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+    mapped = torch.load(path, "cpu", weights_only=True, mmap=True)
 
     def fetch(tensor: Any) -> Tensor:
-        if not tensor.is_meta:
-            return tensor.clone()
-        if not tensor.inline:
-            return torch.load(io.BytesIO(archive.read(_entry(tensor.keys))), "cpu", weights_only=True)
-        found = mapped()
-        for key in tensor.keys:
-            found = found[key]
+        found = key_get(mapped, tensor.address) if tensor.is_meta else tensor
+        if found.is_meta:
+            return torch.load(io.BytesIO(archive.read(_entry(tensor.address))), "cpu", weights_only=True)
         return found.clone()
 
     with zipfile.ZipFile(path) as archive:
         yield fetch
 
 
-def _walk(function: Callable[[Tensor, Keys], Any], value: Any, keys: Keys) -> Any:
-    """As `map_tensors`, but `function` is also given the keys that lead to each tensor."""
-    if isinstance(value, dict):
-        twin = copy.copy(value)
-        for key, item in value.items():
-            twin[key] = _walk(function, item, (*keys, key))
-        return twin
-    if isinstance(value, (list, tuple)):
-        return type(value)(_walk(function, item, (*keys, index)) for index, item in enumerate(value))
-    return function(value, keys) if isinstance(value, Tensor) and value.dim() else value
+def _map_large(function: Callable[[KeyPath, Tensor], Any], value: Any) -> Any:
+    """Map the tensors that are more than one number. `function` is also given the keys that lead to each."""
+    return tree_map_with_path(
+        lambda keys, leaf: function(keys, leaf) if isinstance(leaf, Tensor) and leaf.dim() else leaf, value
+    )
 
 
-def _entry(keys: Keys) -> str:
-    return FOLDER + "/".join(quote(str(key), safe="") for key in keys)
+def _entry(keys: Any) -> str:
+    """The name of a tensor's entry. Each of the keys is a record that holds a dict's key or a list's index."""
+    return FOLDER + "/".join(quote(str(*astuple(key)), safe="") for key in keys)
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

@@ -13,11 +13,10 @@ from uuid import uuid4
 
 from torch import Tensor, nn
 
-from mini_lib.files import replacing
 from mini_lib.pipeline.backends.base import Backend
 from mini_lib.pipeline.checkpoint.adapters import adapted_layers, adapter_configs, merged_tensors
 from mini_lib.pipeline.checkpoint.hugging_face import check_reloads, pretrained_inside
-from mini_lib.pipeline.checkpoint.names import aliases_of, plain_name, storable_of, tensors_of
+from mini_lib.pipeline.checkpoint.names import aliases_of, non_persistent_buffers, plain_name, tensors_of
 from mini_lib.pipeline.checkpoint.tensor_files import INDEX, SINGLE, read_index
 
 MARK, VERSION = "mini_lib_export", 1  # in the metadata of the index, or of the adapter's file
@@ -36,17 +35,17 @@ def export_model(model: Any, backend: Backend, folder: Path) -> None:
     names = _stored_names(model)
     if pretrained_inside(model) is model:
         check_reloads(model, names)
-    metadata = {"total_size": sum(tensor.nbytes for tensor in names), MARK: VERSION}
-    # The shards get new names, so an older export stays whole until the moment when its index is replaced.
-    token, count = backend.once(uuid4).hex[:8], len(backend.parts)
     with _replacing_export(folder, INDEX, backend) as unfinished:
+        # The shards get new names, so an older export stays whole until the moment when its index is replaced.
+        token, count = backend.once(uuid4).hex[:8], len(backend.parts)
+        metadata = {"total_size": sum(tensor.nbytes for tensor in names), MARK: VERSION}
         shards = []
         weight_map: dict[str, str] = {}
         for number, part in enumerate(backend.parts, start=1):
             file = f"model-{token}-{number:05}-of-{count:05}.safetensors"
-            own = {name: names.pop(tensor) for name, tensor in tensors_of(part).items() if tensor in names}
+            own = {names.pop(tensor): name for name, tensor in tensors_of(part).items() if tensor in names}
             shards.append((own, unfinished / file))
-            weight_map |= dict.fromkeys(own.values(), file)
+            weight_map |= dict.fromkeys(own, file)
         if backend.config.model_is_on_meta:
             backend.in_turn(lambda stage, shard: _write_shard(stage.layers, shard), shards)
         else:
@@ -75,25 +74,20 @@ def _replacing_export(folder: Path, main_file: str, backend: Backend) -> Iterato
 
     def commit() -> None:
         older_shards = read_index(folder / INDEX).values() if (folder / INDEX).exists() else ()
-        for file in sorted(unfinished.iterdir(), key=lambda file: file.name == main_file):
-            file.replace(folder / file.name)
+        for path in sorted(unfinished.iterdir(), key=lambda path: path.name == main_file):
+            with path.open("r+b") as file:
+                os.fsync(file)
+            path.replace(folder / path.name)
         for name in older_shards:
             if name.endswith(".safetensors"):
                 (folder / name).unlink(missing_ok=True)
 
-    def clean_up() -> None:
-        shutil.rmtree(unfinished)
-        if not existed:
-            with suppress(OSError):  # unless it is empty
-                folder.rmdir()
-
-    existed = folder.exists()
     unfinished = backend.once(begin)
     try:
         yield unfinished
         backend.once(commit)
     finally:
-        backend.once(clean_up)
+        backend.once(lambda: shutil.rmtree(unfinished))
 
 
 def _check_folder(folder: Path, main_file: str) -> None:
@@ -117,51 +111,48 @@ def _stored_names(model: nn.Module) -> dict[Tensor, str]:
         for child in layer._modules
         if child != "base_layer"
     )
-    storable = storable_of(model)
+    left_out = non_persistent_buffers(model)
     by_plain_name: dict[str, Tensor] = {}
-    for name, aliases in aliases_of(model).items():
+    for tensor, aliases in aliases_of(model).items():
         pretrained = [alias for alias in aliases if not alias.startswith(adapters)]
         if len(pretrained) > 1 and any(".base_layer." in alias for alias in pretrained):
             raise ValueError(
-                f"An adapter cannot be merged into the tied weight {name!r}. Export it without merge."
+                f"An adapter cannot be merged into the tied weight {aliases[0]!r}. Export it without merge."
             )
-        if name in storable:
+        if tensor not in left_out:
             # A trained copy in `modules_to_save` comes after its original, and so takes its place.
-            by_plain_name |= dict.fromkeys(map(plain_name, pretrained), storable[name])
+            by_plain_name |= dict.fromkeys(map(plain_name, pretrained), tensor)
     return {tensor: name for name, tensor in reversed(by_plain_name.items())}
 
 
 def _write_shard(layers: nn.Module, shard: tuple[dict[str, str], Path]) -> None:
-    """`shard` is the file's name for each of the tensors to write, and the file."""
+    """`shard` gives the layers' name for each tensor of a file, and that file."""
     tensors, (names, path) = tensors_of(layers) | merged_tensors(layers), shard
-    _write({stored: tensors[name] for name, stored in names.items()}, path)
+    _write({stored: tensors[name] for stored, name in names.items()}, path)
 
 
 def _write_index(model: nn.Module, index: dict[str, Any], folder: Path) -> None:
     """Write the index, and what else `from_pretrained` needs beside the weights."""
-    texts = {INDEX: json.dumps(index, indent=2)}
-    for kind in ("config", "generation_config"):
-        config: Any = copy.copy(vars(model).get(kind))
-        if hasattr(config, "to_json_string"):
-            if kind == "config":
-                config.architectures = [type(model).__name__]
-                config.dtype = next(model.parameters()).dtype
-            texts[f"{kind}.json"] = config.to_json_string()
-    for name, text in texts.items():
-        with replacing(folder / name) as file:
-            file.write(text.encode())
+    (folder / INDEX).write_text(json.dumps(index, indent=2), "utf-8")
+    config: Any = copy.copy(vars(model).get("config"))
+    if hasattr(config, "to_json_file"):
+        config.architectures = [type(model).__name__]
+        config.dtype = next(model.parameters()).dtype
+        config.to_json_file(folder / "config.json")
+    generation: Any = vars(model).get("generation_config")
+    if hasattr(generation, "to_json_file"):
+        generation.to_json_file(folder / "generation_config.json")
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
     # safetensors refuses two views of one storage, which is what cuDNN makes of a recurrent layer's weights.
-    whole = {
-        name: tensor if tensor.nbytes == tensor.untyped_storage().nbytes() else tensor.clone()
-        for name, tensor in tensors.items()
-    }
+    whole = {}
+    for name, tensor in tensors.items():
+        is_view = tensor.nbytes != tensor.untyped_storage().nbytes()
+        whole[name] = (tensor.data.clone() if is_view else tensor.data).contiguous()
     path.touch()
     mode = path.stat().st_mode
     try:
@@ -169,5 +160,3 @@ def _write(tensors: dict[str, Tensor], path: Path) -> None:
     except SafetensorError as error:  # which is how it reports a full disk
         raise OSError(f"The weights could not be written to {path.parent}: {error}") from error
     path.chmod(mode)  # safetensors makes its files private
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())

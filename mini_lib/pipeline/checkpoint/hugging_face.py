@@ -78,8 +78,8 @@ def _convert(
     return {result: value[0] if isinstance(value, list) else value for result, value in results.items()}
 
 
-def _read_converted(convert: Callable[..., dict[str, Tensor]], result: str, index: Any = ...) -> Tensor:
-    return convert(lambda source: source.read())[result][index]
+def _read_converted(convert: Callable[..., dict[str, Tensor]], result: str) -> Tensor:
+    return convert(lambda source: source.read())[result]
 
 
 def is_listed(name: str, pretrained: Any, attribute: str) -> bool:

@@ -30,20 +30,19 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def storable_of(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and buffers that belong in a file, which leaves out the non-persistent buffers."""
-    left_out = {
+def non_persistent_buffers(model: nn.Module) -> set[Tensor | None]:
+    """The buffers that do not belong in a file."""
+    return {
         layer._buffers.get(name) for layer in model.modules() for name in layer._non_persistent_buffers_set
     }
-    return {name: tensor for name, tensor in tensors_of(model).items() if tensor not in left_out}
 
 
-def aliases_of(model: nn.Module) -> dict[str, list[str]]:
-    """All the names of each tensor, by its first."""
+def aliases_of(model: nn.Module) -> dict[Tensor, list[str]]:
+    """All the names of each parameter and buffer."""
     names = defaultdict(list)
     for name, tensor in (
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
     ):
         names[tensor].append(name)
-    return {aliases[0]: aliases for aliases in names.values()}
+    return names

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from mini_lib.files import replacing
 from mini_lib.interrupts import uninterrupted
 from mini_lib.pipeline.audit import find_ties
 from mini_lib.pipeline.batches.position import DataPosition
+from mini_lib.pipeline.checkpoint import archive
 from mini_lib.pipeline.checkpoint import content as checkpoint
 from mini_lib.pipeline.checkpoint.adapters import adapter_state
 from mini_lib.pipeline.checkpoint.export import export_adapter, export_model
@@ -31,10 +33,11 @@ def save(driver: Driver, path: Path, setup: dict[str, Any], extra: Any) -> None:
     """Write a temporary file, have the workers add any tensors that they alone hold, and then move it to `path`."""
     backend = driver.backend
 
-    def begin() -> str:
+    def begin() -> Path:
+        path.parent.mkdir(parents=True, exist_ok=True)
         file = finishing.enter_context(replacing(path))
-        checkpoint.write_file(file, content)
-        return file.name
+        archive.write(file, content)
+        return Path(file.name)
 
     with uninterrupted(), ExitStack() as finishing:
         driver.check_not_lost()
@@ -45,9 +48,8 @@ def save(driver: Driver, path: Path, setup: dict[str, Any], extra: Any) -> None:
         content |= {"base": base, "extra": extra}
         if backend.once(path.exists):
             _check_finite(driver, path)
-        backend.once(lambda: path.parent.mkdir(parents=True, exist_ok=True))
-        unfinished = Path(backend.once(begin))
-        if backend.config.model_is_on_meta:
+        unfinished = backend.once(begin)
+        if driver.config.model_is_on_meta:
             backend.in_turn(checkpoint.add_stage, [(unfinished, base)] * len(backend.parts))
         backend.once(finishing.close)
         driver.note_saved()
@@ -55,8 +57,9 @@ def save(driver: Driver, path: Path, setup: dict[str, Any], extra: Any) -> None:
 
 def load(driver: Driver, layout: Layout, path: Path, setup: dict[str, Any]) -> Any:
     """Load all of the file or, if any of it is wrong, none. Returns its `extra`."""
-    backend, is_on_meta = driver.backend, driver.backend.config.model_is_on_meta
+    backend, is_on_meta = driver.backend, driver.config.model_is_on_meta
     content = backend.once(lambda: checkpoint.read_file(path, in_outline=is_on_meta))
+    damaged = ValueError(f"{path} is damaged, and nothing was loaded. Load another copy.")
     with uninterrupted():
         before = _state(driver, setup)
         try:
@@ -64,7 +67,7 @@ def load(driver: Driver, layout: Layout, path: Path, setup: dict[str, Any]) -> A
             position = content["bookmark"] and DataPosition(**content["bookmark"])
             torch.Generator().set_state(content["random"])
         except (LookupError, TypeError, AttributeError, RuntimeError) as error:
-            raise ValueError(f"{path} is damaged, and nothing was loaded. Load another copy.") from error
+            raise damaged from error
         for name, found in _collect(driver, partial(checksums, names=content["base"])).items():
             if found != content["base"][name]:
                 raise ValueError(
@@ -86,7 +89,7 @@ def load(driver: Driver, layout: Layout, path: Path, setup: dict[str, Any]) -> A
                 _write(driver, content)
             except Exception as error:
                 _write(driver, before)
-                raise ValueError(f"{path} is damaged, and nothing was loaded. Load another copy.") from error
+                raise damaged from error
         driver.seed, driver.position = content["seed"], position
         driver.updates = driver.updates_on_disk = content["updates"]
         torch.set_rng_state(content["random"])
@@ -128,8 +131,7 @@ def _collect(driver: Driver, function: Callable[[Mapping[str, Tensor]], dict[str
     """Call `function` on the model's parameters where they are, and join the dicts that it returns."""
     if not driver.config.model_is_on_meta:
         return function(dict(driver.model.named_parameters()))
-    by_stage = driver.backend.read(lambda stage: function(stage.weights.owned))
-    return {name: value for own in by_stage for name, value in own.items()}
+    return reduce(or_, driver.backend.read(lambda stage: function(stage.weights.owned)))
 
 
 def _check_finite(driver: Driver, path: Path) -> None:
@@ -159,15 +161,18 @@ def _groups_on(layout: Layout, config: Config, sizes: list[int]) -> list[Groups]
 def _state(driver: Driver, setup: dict[str, Any]) -> dict[str, Any]:
     """What a checkpoint holds. Tensors that only the workers have are on the meta device."""
     driver.catch_up()
-    if driver.backend.config.model_is_on_meta:
+    stages: Any
+    if driver.config.model_is_on_meta:
         driver.push()
         layers, stages = zip(*driver.backend.read(checkpoint.outline_of), strict=True)
-        model = {name: value for own in layers for name, value in own.items()}
+        model = reduce(or_, layers)
     else:
         model = map_tensors(Tensor.detach, read_state(driver.model))
-        stages = tuple(driver.backend.stage_states())
+        stages = driver.backend.stage_states()
     position = driver.position
     return {
+        "format": checkpoint.FORMAT,
+        "version": checkpoint.VERSION,
         "setup": setup | checkpoint.describe(driver.model),
         "model": model,
         "stages": list(stages),

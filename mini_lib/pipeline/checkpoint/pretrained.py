@@ -3,11 +3,13 @@
 A model on the meta device has shapes and no values, so any process can hold it. Each worker then reads its own.
 """
 
+import copy
 import math
 import os
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mini_lib.pipeline.checkpoint import hugging_face
 from mini_lib.pipeline.checkpoint.adapters import initialise_lora
-from mini_lib.pipeline.checkpoint.names import aliases_of, original_of, plain_name, storable_of, tensors_of
+from mini_lib.pipeline.checkpoint.names import (
+    aliases_of,
+    non_persistent_buffers,
+    original_of,
+    plain_name,
+    tensors_of,
+)
 from mini_lib.pipeline.checkpoint.tensor_files import Source, Sources, locate, sources_in
 
 COMPARED_AT_ONCE = 2**20  # elements
@@ -57,11 +65,10 @@ def find_sources(model: nn.Module, weights: str | os.PathLike[str] | None) -> So
         return {}
     path, pretrained = locate(weights), hugging_face.pretrained_inside(model)
     stored = sources_in(path)
-    offered = [stored, hugging_face.converted(pretrained, stored)] if pretrained else [stored]
-    found = _match(model, offered)
-    _untie_if_they_differ(model, found, path)
-    sources = _fitting(model, found, path)
-    _check_spare(offered[-1], [found[name] for name in found if name in sources], pretrained, path)
+    converted = hugging_face.converted(pretrained, stored) if pretrained else stored
+    sources = _match(model, stored | converted, path)
+    _check_spare(converted, sources, pretrained, path)
+    _share_among_ties(model, sources, path)
     initialise_lora(model)
     if pretrained:
         _initialise_missing(model, pretrained, sources)
@@ -85,92 +92,54 @@ def _spellings(model: nn.Module, name: str) -> Iterator[str]:
     yield ".".join(words)
 
 
-def _match(model: nn.Module, offered: list[Sources]) -> Sources:
+def _match(model: nn.Module, stored: Sources, path: Path) -> Sources:
     """The stored tensor for each name that has one. Each goes to one of the model's, that of the closest spelling."""
-    tensors, offers = tensors_of(model), []
-    for name, aliases in aliases_of(model).items():
-        for alias in aliases:
-            for distance, key in enumerate(_spellings(model, alias)):
-                # A conversion that keeps a tensor's name, such as a permutation, must not be passed over.
-                for stored in reversed(offered):
-                    if key in stored:
-                        priority = distance, not tensors[name].is_meta, alias != original_of(alias)
-                        offers.append((priority, name, alias, stored[key]))
+    offers = []
+    for tensor, aliases in aliases_of(model).items():
+        for name in aliases:
+            for distance, key in enumerate(_spellings(model, name)):
+                if key in stored:
+                    offers.append(((distance, not tensor.is_meta), name, tensor, stored[key]))
     found: Sources = {}
-    takers: dict[Source, str] = {}
-    for _, name, alias, source in sorted(offers, key=lambda offer: offer[0]):
-        if alias not in found and takers.setdefault(source, name) == name:
-            found[alias] = source
+    takers: dict[Source, Tensor] = {}
+    for _, name, tensor, source in sorted(offers, key=itemgetter(0)):
+        if name in found or takers.setdefault(source, tensor) is not tensor:
+            continue
+        is_floating = "F" in source.dtype
+        if (source.shape, is_floating) == (tensor.shape, tensor.is_floating_point()):
+            found[name] = source
+        elif not _may_be_new(model, tensor):
+            raise ValueError(
+                f"{path} has {source.key!r} as {source.shape} {'floats' if is_floating else 'integers'}, and the "
+                f"model's {name!r} is {tuple(tensor.shape)} {tensor.dtype}. Build the model as the file's was. "
+                "A new head must be real. To add tokens, resize the embeddings of a real model, and save it."
+            )
     return found
 
 
-def _untie_if_they_differ(model: nn.Module, found: Sources, path: Path) -> None:
-    """`from_pretrained` ties a model's weights only if the file agrees. The ties of any other model are the user's."""
-    for aliases in aliases_of(model).values():
-        names = [alias for alias in aliases if alias in found]
-        for name in names[1:]:
-            if found[names[0]] == found[name] or _are_equal(found[names[0]], found[name]):
-                continue
-            if not hugging_face.pretrained_inside(model):
-                raise ValueError(
-                    f"{path} has other values for {names[0]!r} and {name!r}, which the model ties. Untie them."
-                )
-            layer, _, attribute = name.rpartition(".")
-            tied = model.get_parameter(name)
-            setattr(
-                model.get_submodule(layer), attribute, nn.Parameter(tied.data.clone(), tied.requires_grad)
-            )
-
-
-def _are_equal(first: Source, second: Source) -> bool:
-    """Compare a few rows at a time, since a tied weight is often a third of the model."""
-    if first.shape != second.shape:
-        return False
-    rows = math.ceil(COMPARED_AT_ONCE / max(math.prod(first.shape[1:]), 1))
-    parts = [slice(start, start + rows) for start in range(0, first.shape[0], rows)] if first.shape else [...]
-    return all(torch.equal(first.read(part), second.read(part)) for part in parts)
-
-
-def _fitting(model: nn.Module, found: Sources, path: Path) -> Sources:
-    """Give each tensor's source to all its names, and to its copies in `modules_to_save`. Refuse one that misfits."""
-    tensors = tensors_of(model)
-    sources: Sources = {}
-    has_meta = any(tensor.is_meta for tensor in tensors.values())
+def _may_be_new(model: nn.Module, tensor: Tensor) -> bool:
+    """Whether a tensor that misfits is new, as a real head on a meta model is. An embedding is never new."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    embeddings = {
-        weight
-        for layer in model.modules()
-        if layer is head or isinstance(layer, nn.Embedding)
-        for weight in layer.parameters()
-    }
-    all_aliases = aliases_of(model)
-    for name, aliases in all_aliases.items():
-        for source in [found[alias] for alias in aliases if alias in found][:1]:
-            tensor, is_floating = tensors[name], "F" in source.dtype
-            if (source.shape, is_floating) == (tensor.shape, tensor.is_floating_point()):
-                sources |= dict.fromkeys(aliases, source)
-            # Beside weights on the meta device, a real one of another shape is new, as a head for other classes is.
-            elif tensor.is_meta or not has_meta or tensor in embeddings:
-                raise ValueError(
-                    f"{path} has {source.key!r} as {source.shape} {'floats' if is_floating else 'integers'}, and the "
-                    f"model's {name!r} is {tuple(tensor.shape)} {tensor.dtype}. Build the model as the file's was. "
-                    "A new head must be real. To add tokens, resize the embeddings of a real model, and save it."
-                )
-    for name, aliases in all_aliases.items():
-        if name not in sources and original_of(name) in sources:
-            sources |= dict.fromkeys(aliases, sources[original_of(name)])
-    return sources
+    for layer in model.modules():
+        if (layer is head or isinstance(layer, nn.Embedding)) and tensor in set(layer.parameters()):
+            return False
+    return not tensor.is_meta and _has_meta(model)
 
 
-def _check_spare(stored: Sources, used: list[Source], pretrained: Any, path: Path) -> None:
-    used_keys = {source.key for source in used}
+def _has_meta(model: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in aliases_of(model))
+
+
+def _check_spare(stored: Sources, used: Sources, pretrained: Any, path: Path) -> None:
+    """Warn of stored tensors that the model has no place for, and refuse them if they may be a quantizer's scales."""
+    used_keys = {source.key for source in used.values()}
     spare = [
         source.key
         for source in stored.values()
         if source.key not in used_keys
         and not hugging_face.is_listed(source.key, pretrained, "_keys_to_ignore_on_load_unexpected")
     ]
-    if spare and any(source.dtype.startswith("F8") for source in used):
+    if spare and any(source.dtype.startswith("F8") for source in used.values()):
         raise ValueError(
             f"{path} is quantized to FP8, and its weights are wrong without their scales, such as {spare[0]!r}. "
             "Use a checkpoint that is not quantized."
@@ -179,6 +148,33 @@ def _check_spare(stored: Sources, used: list[Source], pretrained: Any, path: Pat
         warnings.warn(
             f"The model has no place for {len(spare)} tensors of {path}, such as {spare[0]!r}.", stacklevel=4
         )
+
+
+def _share_among_ties(model: nn.Module, sources: Sources, path: Path) -> None:
+    """Give each tensor's source to all its names, and to its copies in `modules_to_save`.
+
+    `from_pretrained` ties a model's weights only if the file agrees. The ties of any other model are the user's.
+    """
+    for tensor, aliases in aliases_of(model).items():
+        first = next(filter(sources.get, [*aliases, original_of(aliases[0])]), None)
+        for name in aliases:
+            if not first or _are_equal(sources[first], sources.setdefault(name, sources[first])):
+                continue
+            if not hugging_face.pretrained_inside(model):
+                raise ValueError(
+                    f"{path} has other values for {first!r} and {name!r}, which the model ties. Untie them."
+                )
+            layer, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(layer), attribute, copy.deepcopy(tensor))
+
+
+def _are_equal(first: Source, second: Source) -> bool:
+    """Compare a part at a time, since a tied weight is often a third of the model."""
+    starts = range(0, math.prod(first.shape), COMPARED_AT_ONCE)
+    parts = (slice(start, start + COMPARED_AT_ONCE) for start in starts)
+    return first == second or all(
+        first.read().ravel()[part].equal(second.read().ravel()[part]) for part in parts
+    )
 
 
 @torch.no_grad()
@@ -204,23 +200,24 @@ def _initialise_missing(model: nn.Module, pretrained: Any, sources: Sources) -> 
 
 def _check_complete(model: nn.Module, sources: Sources, path: Path) -> None:
     """Every tensor on the meta device needs a source, or else every parameter. A layer comes with its statistics."""
-    tensors, storable, weights = tensors_of(model), storable_of(model), dict(model.named_parameters())
     layers = {name.rpartition(".")[0] for name in sources}
-    needed = [name for name, tensor in tensors.items() if tensor.is_meta] or list(weights)
-    needed += [
-        name
-        for name in storable
-        if name not in weights and name.rpartition(".")[0] in layers and tensors[name].is_floating_point()
-    ]
-    for name in needed:
-        if name not in sources:
-            fix = (
-                "A layer that is new must be real, and the rest on meta. With peft, weights= needs a meta model and "
-                "a new, randomly initialised LoRA. For any other adapter, use from_pretrained and leave out weights="
+    has_meta, not_stored = _has_meta(model), non_persistent_buffers(model)
+    for name, tensor in tensors_of(model).items():
+        if isinstance(tensor, nn.Parameter):
+            is_needed = not has_meta
+        else:
+            is_needed = (
+                tensor not in not_stored and tensor.is_floating_point() and name.rpartition(".")[0] in layers
             )
-            if name not in storable:
-                fix = "Make it real, as it is if you build the model in `with mini_lib.meta_parameters():`"
-            raise ValueError(f"{path} has no tensor for the model's {name!r}. {fix}.")
+        if name in sources or not (is_needed or tensor.is_meta):
+            continue
+        fix = (
+            "A layer that is new must be real, and the rest on meta. With peft, weights= needs a meta model and "
+            "a new, randomly initialised LoRA. For any other adapter, use from_pretrained and leave out weights="
+        )
+        if tensor in not_stored:
+            fix = "Make it real, as it is if you build the model in `with mini_lib.meta_parameters():`"
+        raise ValueError(f"{path} has no tensor for the model's {name!r}. {fix}.")
 
 
 def fill(

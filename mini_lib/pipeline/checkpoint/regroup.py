@@ -3,7 +3,9 @@
 torch knows an optimizer's parameters by their numbers, which depend on the cuts. So a checkpoint uses their names.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, count
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,46 +15,38 @@ PORTABLE = {"state", "param_groups", "gap_aware"}  # the parts of an optimizer's
 BY_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"}
 
 
-def by_name(state: State, groups: Groups) -> State:
-    """Replace the parameters' numbers with their names."""
-    return _rekeyed(state, groups, naming=True)
+def name_parameters(state: State, groups: Groups) -> None:
+    """Replace the parameters' numbers with their names, in place."""
+    _replace_keys(state, groups, dict(enumerate(chain(*groups))))
+    for holder, key, names in _parameter_lists(state, groups):
+        holder[key] = dict(zip(names, holder[key], strict=True))
 
 
-def by_number(state: State, groups: Groups) -> State:
-    """Replace the parameters' names with their numbers."""
-    return _rekeyed(state, groups, naming=False)
+def number_parameters(state: State, groups: Groups) -> None:
+    """Replace the parameters' names with their numbers, in place."""
+    _replace_keys(state, groups, dict(zip(chain(*groups), count())))
+    for holder, key, names in _parameter_lists(state, groups):
+        holder[key] = [holder[key][name] for name in names]
 
 
-def _rekeyed(state: State, groups: Groups, naming: bool) -> State:
-    in_order = [name for group in groups for name in group]
-    keys: dict[Any, Any] = (
-        dict(enumerate(in_order)) if naming else {name: number for number, name in enumerate(in_order)}
-    )
-
-    def turned(values: Any, names: Sequence[str]) -> Any:
-        return dict(zip(names, values, strict=True)) if naming else [values[name] for name in names]
-
-    state, optimizer = dict(state), dict(state.get("optimizer", {}))
+def _replace_keys(state: State, groups: Groups, keys: dict[Any, Any]) -> None:
+    optimizer = state.get("optimizer", {})
     if "state" in optimizer and "param_groups" in optimizer:
         optimizer["state"] = {keys.get(key, key): value for key, value in optimizer["state"].items()}
-        optimizer["param_groups"] = [
-            group | {"params": list(names) if naming else [keys[name] for name in names]}
-            for group, names in zip(optimizer["param_groups"], groups, strict=True)
-        ]
-        state["optimizer"] = optimizer
-    if "gap_aware" in optimizer:
-        histories = {
-            index: history | {"mean_squares": turned(history["mean_squares"], groups[index])}
-            for index, history in optimizer["gap_aware"]["histories"].items()
-        }
-        optimizer["gap_aware"] = optimizer["gap_aware"] | {"histories": histories}
+        for group, names in zip(optimizer["param_groups"], groups, strict=True):
+            group["params"] = [keys.get(name, name) for name in names]
+
+
+def _parameter_lists(state: State, groups: Groups) -> Iterator[tuple[State, str, Iterable[str]]]:
+    """Gap-Aware and prediction keep lists with an entry for each parameter. Yields each one's dict, key and names."""
+    for index, history in _histories(state).items():
+        yield history, "mean_squares", groups[index]
     if "predictor" in state:
-        state["predictor"] = {"steps": turned(state["predictor"]["steps"], in_order)}
-    return state
+        yield state["predictor"], "steps", chain(*groups)
 
 
-def regrouped(path: Path, saved: Sequence[State], groups: Groups, fresh: State) -> State:
-    """The state for a stage with these groups, from stages that were cut otherwise. `fresh` is its present one.
+def regrouped(path: Path, saved: Sequence[State], fresh: State) -> State:
+    """The state for a stage, from stages that were cut otherwise. `fresh` is its present one.
 
     A group's settings come with its parameters. The rest, such as a loss scale, comes from the stage of the first.
     """
@@ -62,49 +56,53 @@ def regrouped(path: Path, saved: Sequence[State], groups: Groups, fresh: State) 
             f"{path} does not match this pipeline: {reason}. Use its own stages and parameter groups."
         )
 
+    groups = groups_in(fresh)
     if not groups:
         return fresh
-    # For each parameter: the saved stage that had it, and the place of its group there.
-    home = {
-        name: (stage, index)
-        for stage in saved
-        for index, group in enumerate(groups_in(stage))
-        for name in group
-    }
-    names = [name for group in groups for name in group]
-    if missing := [name for name in names if name not in home]:
-        raise refusal(f"it has no optimizer for {missing[0]!r}, which may have been frozen")
-    if unknown := {key for name in names for key in home[name][0]["optimizer"]} - PORTABLE:
-        raise refusal(f"its optimizers' {unknown.pop()!r} cannot be dealt to other stages")
-    donor = home[names[0]][0]
-    sources = []  # for each group: a saved stage, and the place of one of its groups
-    for index, group in enumerate(groups):
-        if len({_settings(_groups(home[name][0])[home[name][1]]) for name in group}) > 1:
-            raise refusal(f"the parameters in the group of {group[0]!r} had different settings")
-        sources.append(home[group[0]] if group else (donor, min(index, len(_groups(donor)) - 1)))
+    # For each parameter: the saved stage that had it, and the index of its group there.
+    owner: dict[str, State] = {}
+    place: dict[str, int] = {}
+    for stage in saved:
+        for index, group in enumerate(groups_in(stage)):
+            owner |= dict.fromkeys(group, stage)
+            place |= dict.fromkeys(group, index)
+    names = list(chain(*groups))
+    for name in names:
+        if name not in owner:
+            raise refusal(f"it has no optimizer for {name!r}, which may have been frozen")
+        if unknown := owner[name]["optimizer"].keys() - PORTABLE:
+            raise refusal(f"its optimizers' {unknown.pop()!r} cannot be dealt to other stages")
 
-    own = {name: home[name][0]["optimizer"] for name in names}
-    state = {name: own[name]["state"][name] for name in names if name in own[name]["state"]}
+    def gathered(table_of: Callable[[State], State]) -> State:
+        """Each parameter's entry in this table of its owner's, if it has one."""
+        return {name: table_of(owner[name])[name] for name in names if name in table_of(owner[name])}
+
+    donor = owner[names[0]]
+    sources = []  # for each group: a saved stage, and the index of one of its groups
+    histories = {}
+    for index, group in enumerate(groups):
+        if not group:
+            sources.append((donor, min(index, len(_groups(donor)) - 1)))
+            continue
+        if len({_settings(_groups(owner[name])[place[name]]) for name in group}) > 1:
+            raise refusal(f"the parameters in the group of {group[0]!r} had different settings")
+        sources.append((owner[group[0]], place[group[0]]))
+        found: dict[str, Any] = {name: _histories(owner[name]).get(place[name]) for name in group}
+        if all(found.values()):
+            squares = {name: found[name]["mean_squares"][name] for name in group}
+            histories[index] = found[group[0]] | {"mean_squares": squares}
     optimizer = donor["optimizer"] | {
-        "state": state,
+        "state": gathered(lambda stage: stage["optimizer"]["state"]),
         "param_groups": [_groups(stage)[index] for stage, index in sources],
     }
     if "gap_aware" in optimizer:
-        histories = {}
-        for index, group in enumerate(groups):
-            found = [own[name]["gap_aware"]["histories"].get(home[name][1]) for name in group]
-            if found and all(found):
-                squares = {
-                    name: history["mean_squares"][name] for name, history in zip(group, found, strict=True)
-                }
-                histories[index] = found[0] | {"mean_squares": squares}
         optimizer["gap_aware"] = optimizer["gap_aware"] | {"histories": histories}
-    masters = {name: home[name][0]["masters"][name] for name in names if name in home[name][0]["masters"]}
+    masters = gathered(itemgetter("masters"))
     new = donor | {"optimizer": optimizer, "masters": masters, "norms": dict.fromkeys(donor["norms"], 0.0)}
     if "scheduler" in donor:
         new["scheduler"] = _scheduler([(stage["scheduler"], index) for stage, index in sources])
     if "predictor" in donor:
-        new["predictor"] = {"steps": {name: home[name][0]["predictor"]["steps"][name] for name in names}}
+        new["predictor"] = {"steps": gathered(lambda stage: stage["predictor"]["steps"])}
     return new
 
 
@@ -114,9 +112,9 @@ def _scheduler(sources: Sequence[tuple[State, int]]) -> State:
     for key in BY_GROUP & state.keys():
         state[key] = [own[key][index] for own, index in sources]
     if "_schedulers" in state:  # a chain of them
-        chain = range(len(state["_schedulers"]))
         state["_schedulers"] = [
-            _scheduler([(own["_schedulers"][n], index) for own, index in sources]) for n in chain
+            _scheduler([(own["_schedulers"][n], index) for own, index in sources])
+            for n in range(len(state["_schedulers"]))
         ]
     return state
 
@@ -127,6 +125,11 @@ def groups_in(state: State) -> Groups:
 
 def _groups(state: State) -> list[dict[str, Any]]:
     return state.get("optimizer", {}).get("param_groups", [])
+
+
+def _histories(state: State) -> dict[int, State]:
+    """What Gap-Aware keeps for each parameter group."""
+    return state.get("optimizer", {}).get("gap_aware", {}).get("histories", {})
 
 
 def _settings(group: Mapping[str, Any]) -> str:

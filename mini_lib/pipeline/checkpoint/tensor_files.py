@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -24,7 +23,7 @@ class Source(NamedTuple):
     key: str  # its name in the file
     shape: tuple[int, ...]
     dtype: str  # as safetensors writes it, such as "BF16" or "I64"
-    read: Callable[..., Tensor]  # takes an index, to read only a part
+    read: Callable[[], Tensor]
 
 
 Sources = dict[str, Source]
@@ -50,32 +49,40 @@ def locate(weights: str | os.PathLike[str]) -> Path:
 
 def sources_in(path: Path) -> Sources:
     """The tensors of a file, an index or a folder, by their names there."""
-    if path.is_dir() and not (path := path / (SINGLE if (path / SINGLE).exists() else INDEX)).exists():
-        raise FileNotFoundError(
-            f"{path.parent} has neither {SINGLE} nor {INDEX}. Save the whole model with save_pretrained."
-        )
-    listed: dict[Path, list[str]] = defaultdict(list) if path.suffix == ".json" else {path: []}
-    for key, name in read_index(path).items() if path.suffix == ".json" else ():
-        listed[path.with_name(name)].append(key)
-    found = {}
-    for shard, keys in listed.items():
-        with opened(shard, *keys[:1]) as file:
-            if missing := sorted(set(keys) - set(file.keys())):
-                raise ValueError(
-                    f"{shard} lacks {missing[0]!r}, which its index puts there. Fetch both again."
-                )
-            for key in keys or file.keys():
-                header = file.get_slice(key)
-                found[key] = Source(
-                    shard, key, tuple(header.get_shape()), header.get_dtype(), partial(_read, shard, key)
-                )
+    if path.is_dir():
+        path /= SINGLE if (path / SINGLE).exists() else INDEX
+        if not path.exists():
+            raise FileNotFoundError(
+                f"{path.parent} has neither {SINGLE} nor {INDEX}. Save the whole model with save_pretrained."
+            )
+    if path.suffix != ".json":
+        return _sources_in_file(path)
+    shards, found = {}, {}
+    for key, shard in read_index(path).items():
+        if shard not in shards:
+            shards[shard] = _sources_in_file(path.with_name(shard), key)
+        if key not in shards[shard]:
+            raise ValueError(f"{shard} lacks {key!r}, which {path} puts there. Fetch both again.")
+        found[key] = shards[shard][key]
     return found
 
 
-def _read(path: Path, key: str, index: Any = ...) -> Tensor:
-    """The file is opened anew each time, because what has been read of an open one stays in memory."""
-    with opened(path, key) as file:
-        return file.get_slice(key)[index]
+def _sources_in_file(path: Path, wanted: str | None = None) -> Sources:
+    """`wanted` is the tensor to name in an error."""
+    found = {}
+    with _opened(path, wanted) as file:
+        for key in file.keys():  # noqa: SIM118  it is no dict
+            header = file.get_slice(key)
+            found[key] = Source(
+                path, key, tuple(header.get_shape()), header.get_dtype(), partial(_read, path, key)
+            )
+    return found
+
+
+def _read(path: Path, key: str) -> Tensor:
+    """The tensor maps the file, and what is read of a mapping stays in memory. So each gets a mapping of its own."""
+    with _opened(path, key) as file:
+        return file.get_tensor(key)
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -88,7 +95,7 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 @contextmanager
-def opened(path: Path, key: str | None = None) -> Iterator[Any]:
+def _opened(path: Path, key: str | None) -> Iterator[Any]:
     import safetensors  # here, so that one process needs nothing but torch
 
     try:
