@@ -37,7 +37,7 @@ class Inspection(Tape):
         super().__init__(model, route)
         self.first = first  # whether this run finds the order of the calls
         self.from_data = from_data  # the tensors that depend on the inputs' values
-        self.calls: list[str] = route.order if first else []
+        self.calls: list[str] = route.order if first else []  # so the first run fills in the order
         self.obstacles: Obstacles = {}
         self.touched: set[int] = set()  # the ids of all the tensors that were used
         self.outer_code_wrote_state = False  # whether code between blocks wrote to a weight or a buffer
@@ -61,25 +61,12 @@ class Inspection(Tape):
         self.inside, self.clock = False, len(self.route.order)
         self._refuse_other_generators()
         buffers = dict(self.model.named_buffers())
-        results = [*tensors_in(output), *filter(self.origins.__contains__, buffers.values())]
+        results = tensors_in(output) + [buffer for buffer in buffers.values() if buffer in self.origins]
         self._check_reads(results)
         self._note_uses(results)
         for result, origin in self._results.items():
             self.route.last_use[result] = max(self._last_use[origin], self.route.last_use.get(result, 0))
-        for origin in self._pinned:
-            self._rule_out(
-                f"An autograd.Function, or a reentrant checkpoint, runs {origin[1]!r}. Move the Function into a "
-                "block, or pass use_reentrant=False.",
-                origin[0],
-                self._last_use[origin],
-            )
-        for storage, written in self._last_write.items():
-            for older, newer in combinations(sorted(self._sharing[storage]), 2):
-                self._rule_out(
-                    "Two views of one tensor would cross the cut, and the model then writes to it. Clone one.",
-                    newer[0],
-                    min(self._last_use[older], self._last_use[newer], written),
-                )
+        self._rule_out_cuts_through_shared_tensors()
         for name, buffer in old_buffers.items():
             if buffers.get(name, buffer) is not buffer or _storage(buffer) in self._last_write:
                 clocks = [clock for clock, names in self.route.tensors.items() if name in names] or [0]
@@ -196,9 +183,8 @@ class Inspection(Tape):
 
     def _check_reads(self, tensors: list[Tensor]) -> None:
         """Rule out the cuts behind which a stage could not have these tensors, as they are not on the tape."""
-        running: Any = (
-            self.clock if self.inside else None
-        )  # a block may read what it has made or written itself
+        # A block may read what it has made or written itself.
+        running: Any = self.clock if self.inside else None
         for tensor in tensors:
             written = self._overwritten.get(_storage(tensor), running) if self._overwritten else running
             if written != running:
@@ -215,6 +201,23 @@ class Inspection(Tape):
                     "that collects it, such as output_attentions or output_router_logits.",
                     born,
                     running,
+                )
+
+    def _rule_out_cuts_through_shared_tensors(self) -> None:
+        """These obstacles show only once every tensor's last use is known."""
+        for origin in self._pinned:
+            self._rule_out(
+                f"An autograd.Function, or a reentrant checkpoint, runs {origin[1]!r}. Move the Function into a "
+                "block, or pass use_reentrant=False.",
+                origin[0],
+                self._last_use[origin],
+            )
+        for storage, written in self._last_write.items():
+            for older, newer in combinations(sorted(self._sharing[storage]), 2):
+                self._rule_out(
+                    "Two views of one tensor would cross the cut, and the model then writes to it. Clone one.",
+                    newer[0],
+                    min(self._last_use[older], self._last_use[newer], written),
                 )
 
     def _rule_out(self, reason: str, start: int, stop: int | None = None) -> None:

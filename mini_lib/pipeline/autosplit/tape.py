@@ -102,9 +102,7 @@ class Route:
     last_use: dict[Result, int] = field(default_factory=dict)  # the clock at which each result is last used
     tensors: dict[int, set[str]] = field(default_factory=dict)  # the weights and buffers used at each clock
     cuts: list[int] = field(default_factory=list)  # how many calls may come before a cut
-    is_complete: bool = (
-        True  # whether the sample used every weight and buffer. The others go to the last stage.
-    )
+    is_complete: bool = True  # whether every weight and buffer was used. The last stage gets any others.
     obstacle: str = ""  # what rules out the most cuts
 
 
