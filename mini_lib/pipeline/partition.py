@@ -28,7 +28,7 @@ LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
 # from a tenth to a half of the time of a matrix of the same size.
 TABLE_COST = 0.25
 # For the first so many layers: the least sum of the stages' squared costs, and the sizes of those stages.
-Splits = dict[int, tuple[float, list[int]]]
+Splits = dict[int, tuple[float, tuple[int, ...]]]
 
 
 def choose_sizes(layout: Layout, stages: Any, balance: str, sample: Any) -> list[int]:
@@ -116,10 +116,10 @@ def balance_costs(costs: Sequence[float], stages: int) -> list[int]:
     before = [0, *accumulate(map(float, costs))]
     limit = _lowest_limit(before, stages)
     earliest = [_earliest_start(before, end, limit) for end in range(len(before))]
-    best: Splits = {0: (0, [])}
+    best: Splits = {0: (0, ())}
     for used in range(1, stages + 1):
         best = _add_stage(best, range(used, bisect_right(earliest, max(best))), before, earliest)
-    return best[len(costs)][1]
+    return list(best[len(costs)][1])
 
 
 def _earliest_start(before: list[float], end: int, limit: float) -> int:
@@ -144,21 +144,19 @@ def _add_stage(best: Splits, ends: range, before: list[float], earliest: list[in
     A stage that ends later never starts earlier. So solving the middle end first halves the search for all the others.
     """
     found = {}
-
-    def solve(ends: range, first: int, last: int) -> None:
-        if ends:
-            middle = len(ends) // 2
-            end = ends[middle]
-            least, chosen = math.inf, last
-            for start in range(max(first, earliest[end]), min(last + 1, end)):
-                cost = before[end] - before[start]
-                if (score := best[start][0] + cost * cost) < least:
-                    least, chosen = score, start
-            found[end] = least, [*best[chosen][1], end - chosen]
-            solve(ends[:middle], first, chosen)
-            solve(ends[middle + 1 :], chosen, last)
-
-    solve(ends, min(best), max(best))
+    todo = [(ends[0], ends[-1], min(best), max(best))]  # a span of ends, and the span of their starts
+    while todo:
+        low, high, first, last = todo.pop()
+        end, least, chosen = (low + high) // 2, math.inf, last
+        for start in range(max(first, earliest[end]), min(last + 1, end)):
+            cost = before[end] - before[start]
+            if (score := best[start][0] + cost * cost) < least:
+                least, chosen = score, start
+        found[end] = least, (*best[chosen][1], end - chosen)
+        if low < end:
+            todo.append((low, end - 1, first, chosen))
+        if end < high:
+            todo.append((end + 1, high, chosen, last))
     return found
 
 

@@ -72,7 +72,6 @@ def _nearly_zeros(size: int, device: torch.device, dtype: torch.dtype) -> Tensor
         block = torch.frombuffer(mmap.mmap(-1, size * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype)
     else:
         block = torch.zeros(size, dtype=dtype, device=device)
-    block[:RANDOM_ELEMENTS] = (
-        torch.rand(RANDOM_ELEMENTS, generator=torch.Generator().manual_seed(0)) / 5 - 0.1
-    )
+    generator = torch.Generator().manual_seed(0)
+    block[:RANDOM_ELEMENTS] = torch.rand(RANDOM_ELEMENTS, generator=generator) / 5 - 0.1
     return block
