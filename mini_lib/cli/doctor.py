@@ -65,7 +65,9 @@ def _print_versions() -> None:
     print("Versions")
     _line("system", platform.platform())
     _line("python", platform.python_version())
-    _line("torch", f"{torch.__version__}, built for CUDA {torch.version.cuda} and ROCm {torch.version.hip}")
+    toolkits = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip}
+    built_with = [f"{name} {version}" for name, version in toolkits.items() if version]
+    _line("torch", ", ".join([torch.__version__, *built_with]))
     backends = filter(dist.is_backend_available, ("gloo", "nccl", "mpi")) if dist.is_available() else ()
     _line("distributed", ", ".join(backends) or "not built")
     for package in PACKAGES:

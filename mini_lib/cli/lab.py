@@ -71,12 +71,13 @@ def open_lab(root: Path, notebook: Path, *, browser: bool, port: int | None) -> 
     # Lab's terminals find `mini-lib` and this Python, even if the environment was never activated.
     os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     address = quote(notebook.relative_to(root).as_posix())
-    # In most containers the user is root. Jupyter still asks for its token.
-    options = [str(root), f"--LabApp.default_url=/lab/tree/{address}", "--custom-css", "--allow-root"]
+    options = [str(root), f"--LabApp.default_url=/lab/tree/{address}", "--custom-css"]
     if not browser:
         options.append("--no-browser")
     if port:
         options.append(f"--port={port}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.append("--allow-root")  # as in most containers; Jupyter still asks for its token
     server = LabApp.initialize_server(options)
     server.contents_manager.register_pre_save_hook(before_saving)
     settings = server.web_app.settings

@@ -6,16 +6,13 @@ float32 and half-precision kernels that training uses, so the checks can fail on
 
 import functools
 import itertools
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector
 
 from mini_lib import Pipeline, enable_autocast, enable_checkpointing
-from mini_lib.course.data import Examples
 from mini_lib.course.models import residual_mlp, seeded
 from mini_lib.memory import MemoryMeter, reference_peak
 from mini_lib.precision import best_half_dtype, native_half_dtypes
@@ -31,26 +28,31 @@ class Mismatch(Exception):
 def check_training(device: torch.device) -> str:
     """Compare how five updates move the weights, in a two-stage pipeline and in a plain loop."""
     sgd = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
-    plain, batch = _problem()
-    start, optimizer = _weights(plain), sgd(plain.parameters())
+    plain, inputs, targets = _problem()
+    start, optimizer = _flatten(plain.parameters()), sgd(plain.parameters())
     for _ in range(5):
-        _backward(plain, batch)
+        optimizer.zero_grad()
+        _backward(plain, inputs, targets)
         optimizer.step()
 
     found = []
     for dtype, limit in LIMITS.items():
-        model, batch = _problem(CPU, dtype)
-        Pipeline(model, 2, F.cross_entropy, sgd, microbatches=4, devices=device).fit([batch] * 5)
-        found.append(_compare("updates", dtype, _weights(model) - start, _weights(plain) - start, limit))
+        model, inputs, targets = _problem(CPU, dtype)
+        with Pipeline(
+            model, 2, F.cross_entropy, sgd, schedule="1f1b", microbatches=4, devices=device
+        ) as pipe:
+            pipe.fit([(inputs, targets)] * 5)
+        moved, expected = (_flatten(trained.parameters()) - start for trained in (model, plain))
+        found.append(_compare("updates", dtype, moved, expected, limit))
     return "; ".join(found)
 
 
 def check_meter(device: torch.device) -> str:
     """Compare the meter's peak for one step with that of the device's allocator."""
-    model, batch = _problem(device, torch.float32, samples=8192)
+    model, inputs, targets = _problem(device, torch.float32, samples=8192)
 
     def step() -> None:
-        _backward(model, batch)
+        F.cross_entropy(model(inputs), targets).backward()
         model.zero_grad()
 
     step()  # a maths library takes its workspace at the first call
@@ -69,37 +71,36 @@ def check_meter(device: torch.device) -> str:
 
 def check_offload(device: torch.device) -> str:
     """Check that recomputation, and on a GPU offloading, each save memory and leave the gradients unchanged."""
-    plain, batch = _problem(samples=2048)
-    _backward(plain, batch)
-    peaks = {}
-    for variant in ["kept", "recomputed"] if device == CPU else ["kept", "recomputed", "offloaded"]:
-        model, batch = _problem(device, samples=2048)
+    variants = ["kept", "recomputed"] if device == CPU else ["kept", "recomputed", "offloaded"]
+    expected, peaks = _backward(*_problem(samples=2048)), []
+    for variant in variants:
+        model, inputs, targets = _problem(device, samples=2048)
         if variant != "kept":
             for layer in model:
                 enable_checkpointing(layer, variant == "offloaded")
         with MemoryMeter.of(model) as meter:
-            _backward(model, batch)
-        found = _compare(
-            "gradients", torch.float64, _gradients(model), _gradients(plain), LIMITS[torch.float64]
-        )
-        peaks[variant] = meter.log().peak_of("activations")
-    found += f"; bytes of activations: {peaks}"
-    if any(after >= before for before, after in itertools.pairwise(peaks.values())):
+            gradients = _backward(model, inputs, targets)
+        found = _compare("gradients", torch.float64, gradients, expected, LIMITS[torch.float64])
+        peaks.append(meter.log().peak_of("activations"))
+    found += "; bytes of activations: " + ", ".join(
+        f"{peak:,} {variant}" for peak, variant in zip(peaks, variants, strict=True)
+    )
+    if any(after >= before for before, after in itertools.pairwise(peaks)):
         raise Mismatch(found)
     return found
 
 
 def check_autocast(device: torch.device) -> str:
     """Compare the outputs in each native half-precision format with those in float64."""
-    plain, batch = _problem()
-    expected, found = plain(batch.inputs), []
+    plain, inputs, _ = _problem()
+    expected, found = _flatten([plain(inputs)]), []
     for dtype in native_half_dtypes(device) or [best_half_dtype(device)]:
-        model, batch = _problem(device, torch.float32)
+        model, inputs, _ = _problem(device, torch.float32)
         enable_autocast(model, dtype=dtype)
-        output = model(batch.inputs)
+        output = model(inputs)
         if output.dtype != dtype:
             raise Mismatch(f"autocast to {dtype} gave {output.dtype}")
-        found.append(_compare("outputs", dtype, output.cpu(), expected, 4 * torch.finfo(dtype).eps))
+        found.append(_compare("outputs", dtype, _flatten([output]), expected, 4 * torch.finfo(dtype).eps))
     return "; ".join(found)
 
 
@@ -113,25 +114,22 @@ CHECKS: dict[str, Callable[[torch.device], str]] = {
 
 def _problem(
     device: torch.device = CPU, dtype: torch.dtype = torch.float64, samples: int = 64
-) -> tuple[nn.Sequential, Examples]:
-    """The same model and batch at every call."""
+) -> tuple[nn.Sequential, Tensor, Tensor]:
+    """The same model, inputs and targets at every call."""
     with seeded(0):
         inputs, targets = torch.randn(samples, 64), torch.randint(10, (samples,))
     model = residual_mlp(depth=12, features=64, activation="gelu")
-    return model.to(device, dtype), Examples(inputs.to(device, dtype), targets.to(device))
+    return model.to(device, dtype), inputs.to(device, dtype), targets.to(device)
 
 
-def _backward(model: nn.Module, batch: Examples) -> None:
-    model.zero_grad()
-    F.cross_entropy(model(batch.inputs), batch.targets).backward()
+def _backward(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+    """Run a forward and a backward, and return all the gradients as one vector."""
+    F.cross_entropy(model(inputs), targets).backward()
+    return _flatten(torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters())
 
 
-def _weights(model: nn.Module) -> Tensor:
-    return parameters_to_vector(model.parameters()).cpu()
-
-
-def _gradients(model: nn.Module) -> Tensor:
-    return parameters_to_vector(cast(Tensor, weight.grad) for weight in model.parameters()).cpu()
+def _flatten(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
 
 
 def _compare(what: str, dtype: torch.dtype, actual: Tensor, expected: Tensor, limit: float) -> str:

@@ -3,7 +3,6 @@
 import argparse
 import math
 import sys
-import warnings
 from collections.abc import Iterable
 from contextlib import closing
 from typing import Any, TextIO
@@ -75,26 +74,22 @@ def run(arguments: argparse.Namespace) -> int:
         check_files(arguments, saved_updates)
 
     try:
-        with (
-            warnings.catch_warnings(),
-            make_pipeline(
-                settings,
-                task.model(settings.seed),
-                task.loss_fn,
-                optimizer_options=options,
-                schedule=arguments.schedule,
-                replicas=arguments.replicas,
-                backend=arguments.backend,
-                devices=chosen_devices(arguments),
-                recompute=arguments.recompute,
-                autocast=DTYPES.get(arguments.autocast),
-                **model_options,
-            ) as pipe,
-        ):
-            # This command says itself what is kept, and in terms of its flags.
-            warnings.filterwarnings("ignore", "The updates after number")
+        with make_pipeline(
+            settings,
+            task.model(settings.seed),
+            task.loss_fn,
+            optimizer_options=options,
+            schedule=arguments.schedule,
+            replicas=arguments.replicas,
+            backend=arguments.backend,
+            devices=chosen_devices(arguments),
+            recompute=arguments.recompute,
+            autocast=DTYPES.get(arguments.autocast),
+            **model_options,
+        ) as pipe:
             flags = ", ".join(f"{name} {getattr(arguments, name)}" for name in SHOWN_FLAGS)
-            _say(f"Training on backend {pipe.backend}: {flags}\n{pipe}")
+            built_in = "the character transformer" if text else "the residual network on Fashion-MNIST"
+            _say(f"Training {arguments.model or built_in} on backend {pipe.backend}: {flags}\n{pipe}")
             if arguments.resume:
                 pipe.load(arguments.save)
                 _say(f"Resuming after update {pipe.updates} of {arguments.steps}.")

@@ -110,7 +110,7 @@ def run_record(
 def check_same_run(path: Path, saved_flags: Flags, flags: Flags) -> None:
     """Raise a `ValueError` that names each of the flags that differ from those of the run saved in `path`."""
     changes = [
-        f"--{name} was {saved_flags.get(name)} and is now {value}"
+        f"--{name} was {_shown(saved_flags.get(name))} and is now {_shown(value)}"
         for name, value in flags.items()
         if saved_flags.get(name) != value
     ]
@@ -121,14 +121,16 @@ def check_same_run(path: Path, saved_flags: Flags, flags: Flags) -> None:
         )
 
 
+def _shown(value: Any) -> Any:
+    return "not set" if value is None else value
+
+
 def check_files(arguments: argparse.Namespace, saved_updates: int) -> None:
     """Raise a `ValueError` if the run could not write one of its files, or would overwrite another's."""
     save, trace, export = arguments.save, arguments.trace, arguments.export
     paths = [path.resolve() for path in (save, trace, export) if path]
     if len(set(paths)) < len(paths):
-        raise ValueError(
-            "Two of --save, --trace and --export have the same path, and would write the same file. Give each its own."
-        )
+        raise ValueError("Two of --save, --trace and --export name the same file. Give each its own.")
     for path in filter(None, (save, trace)):
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"{path} cannot be written. Name a file in a folder that exists.")

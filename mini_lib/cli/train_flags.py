@@ -16,6 +16,7 @@ from mini_lib.pipeline.backends.placement import BACKENDS, launched
 from mini_lib.schedule import SCHEDULES
 from mini_lib.schedule.named import ASYNCHRONOUS, read_name, stages_for
 
+LAYERS = 8  # in the model of either task
 LARGEST_NUMBER = 2**32 - 1
 MODEL_CONTEXT = 64
 FINE_TUNING_LR_FACTOR = 1 / 30  # a new model's learning rate would wipe out what a pretrained one knows
@@ -121,7 +122,7 @@ def fill_in_defaults(arguments: argparse.Namespace, saved_flags: dict[str, Any])
     if arguments.model is not None:
         default(steps=100, stages=2, microbatches=2, rows=4, optimizer="adamw")
         lr_factor = LORA_LR_FACTOR if arguments.lora else FINE_TUNING_LR_FACTOR
-    default(steps=400, stages=8, microbatches=1, backend="local", remedy="none")
+    default(steps=400, stages=LAYERS, microbatches=1, backend="local", remedy="none")
     default(optimizer="adam" if arguments.text else "sgd", save_every=arguments.save and 100)
     default(rate=round(LEARNING_RATES[arguments.optimizer] * lr_factor, 5))
 
@@ -146,6 +147,11 @@ def check_flags(arguments: argparse.Namespace) -> None:
         raise ValueError("--resume and --save-every need a file. Add --save FILE.")
     if arguments.remedy != "none" and arguments.schedule not in ASYNCHRONOUS:
         raise ValueError(f"Nothing is stale under --schedule {arguments.schedule}. Leave out --remedy.")
+    if arguments.stages > LAYERS and arguments.model is None:
+        spare = " Give further processes to --replicas." if launched() else ""
+        raise ValueError(
+            f"--stages must be at most the model's {LAYERS} layers, not {arguments.stages}.{spare}"
+        )
     if launched() and arguments.backend in ("local", "shm"):
         raise ValueError(
             f"Under torchrun, --backend {arguments.backend} would make every process train on its own. "
@@ -157,15 +163,18 @@ def check_batch(arguments: argparse.Namespace, samples: int) -> None:
     """Raise a `ValueError` if a batch of `samples` samples cannot give one to every micro-batch."""
     parts = arguments.microbatches * arguments.replicas
     if parts > samples:
+        fix = "Use fewer, or more --rows" if arguments.model else "Use fewer"
         raise ValueError(
-            f"--microbatches and --replicas cut a batch into {parts} parts, but it has {samples} samples. "
-            "Use fewer or, with --model, more --rows."
+            f"--microbatches and --replicas cut a batch into {parts} parts, but it has {samples} samples. {fix}."
         )
 
 
 def optimizer_options(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]:
     """Parse the --option flags, and check them by letting the optimizer take a trial step."""
-    options = parse_options(arguments.option)
+    try:
+        options = parse_options(arguments.option)
+    except ValueError as error:
+        raise ValueError(f"--option: {error}.") from None
     for name, flag in (("lr", "--rate"), ("momentum", "--momentum")):
         if name in options:
             raise ValueError(f"--option {name} has a flag of its own. Use {flag}.")
@@ -174,10 +183,10 @@ def optimizer_options(arguments: argparse.Namespace, settings: Settings) -> dict
     try:
         make_optimizer(settings, [weight], **options).step()
     except Exception as error:  # torch refuses a bad option with almost any kind of error
-        raise ValueError(
-            f"--optimizer {settings.optimizer} does not work with --rate {settings.rate} and "
-            f"the options {arguments.option}: {error}"
-        ) from None
+        given = " ".join(
+            [f"--rate {settings.rate:g}", *(f"--option {option}" for option in arguments.option)]
+        )
+        raise ValueError(f"--optimizer {settings.optimizer} does not work with {given}: {error}") from None
     return options
 
 

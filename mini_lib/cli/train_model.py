@@ -27,7 +27,7 @@ def open_model(arguments: argparse.Namespace, text: str) -> tuple[Job, Task, dic
     arguments.context = arguments.context or min(MODEL_CONTEXT, longest)
     if arguments.context > longest:
         raise ValueError(f"--context must be at most the model's {longest} tokens, not {arguments.context}.")
-    size = Size(arguments.rows, arguments.context, arguments.steps, arguments.rate, GENERATED_TOKENS)
+    size = Size(arguments.rows, arguments.context, GENERATED_TOKENS)
     job = Job(text, model, tokenizer, size)
     last, known = int(job.tokens.max()), model.get_input_embeddings().weight.shape[0]
     if last >= known:

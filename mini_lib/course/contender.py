@@ -85,9 +85,8 @@ class ContenderResult:
     trial_errors: dict[Trial, str] = dataclasses.field(default_factory=dict)
     problem: str = ""  # why it cannot run
     metric: Metric = ACCURACY
-    all_runs: tuple[
-        Progress, ...
-    ] = ()  # those that it rests on so far, with the trials and those that raised
+    # The runs that it rests on so far, with the trials and those that raised.
+    all_runs: tuple[Progress, ...] = ()
 
     @property
     def finished(self) -> bool:

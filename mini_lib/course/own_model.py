@@ -23,8 +23,6 @@ class Size(NamedTuple):
 
     batch_size: int
     context: int  # tokens in a sample
-    steps: int
-    lr: float
     sampled: int  # how many tokens `Job.sample` generates
 
 
@@ -89,8 +87,3 @@ def _draw(logits: Tensor, generator: torch.Generator) -> int:
 def longest_sequence(model: Any) -> int:
     """The most tokens that a Hugging Face model can take in one sequence."""
     return getattr(model.config, "max_position_embeddings", None) or sys.maxsize
-
-
-def pretrained_job(text: str, name: str, model: nn.Module, tokenizer: Any, size: Size) -> Job:
-    """Make the job that fine-tunes a Hugging Face model on `text`."""
-    return Job(text, model, tokenizer, size)

@@ -25,7 +25,8 @@ class Run:
 
     @property
     def mfu(self) -> float:
-        return self.prediction.mfu / (1 + self.error)  # it is proportional to the throughput
+        flops = self.batch_size * self.model.context * self.model.flops
+        return flops / (self.seconds * self.strategy.gpus * self.cluster.flops)
 
     @property
     def prediction(self) -> Prediction:
@@ -107,6 +108,11 @@ def _meta(name: str) -> Run:
     return Run(f"Llama 3, {name}", model, batch_size, strategy, _H100, seconds)
 
 
+def smallest(runs: Sequence[Run]) -> list[Run]:
+    """The runs on the fewest GPUs, which are the only ones fitted. That is 8 A100s, but 8,192 H100s."""
+    return [run for run in runs if run.strategy.gpus == min(other.strategy.gpus for other in runs)]
+
+
 def fit(runs: Sequence[Run]) -> Cluster:
     """The runs' cluster, at the efficiency that makes their predicted times right on average."""
     cluster = runs[0].cluster
@@ -114,15 +120,15 @@ def fit(runs: Sequence[Run]) -> Cluster:
     return replace(cluster, efficiency=cluster.efficiency / too_fast)
 
 
+_ON_A100 = [
+    *map(_megatron, MEGATRON),
+    *(_korthikanti(name, recompute) for name in KORTHIKANTI for recompute in ("full", "selective")),
+]
+_ON_H100 = list(map(_meta, META))
+A100, H100 = fit(smallest(_ON_A100)), fit(smallest(_ON_H100))
+FITTED = [run.name for run in smallest(_ON_A100) + smallest(_ON_H100)]
 RUNS = {
-    run.name: run
-    for run in [
-        *map(_megatron, MEGATRON),
-        *(_korthikanti(name, recompute) for name in KORTHIKANTI for recompute in ("full", "selective")),
-        *map(_meta, META),
-    ]
+    run.name: replace(run, cluster=cluster)
+    for runs, cluster in [(_ON_A100, A100), (_ON_H100, H100)]
+    for run in runs
 }
-# Only the runs on the fewest GPUs are fitted. That is 8 A100s, but 8,192 H100s.
-FITTED = ["Korthikanti 22B, full", "Korthikanti 22B, selective", "Llama 3, 8K GPUs"]
-A100, H100 = fit([RUNS[name] for name in FITTED[:2]]), fit([RUNS[FITTED[2]]])
-RUNS = {name: replace(run, cluster=A100 if run.cluster == _A100 else H100) for name, run in RUNS.items()}

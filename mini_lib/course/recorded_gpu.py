@@ -9,9 +9,8 @@ from statistics import median
 from mini_lib.course.device import Device, device_name, pick_device
 from mini_lib.course.measurements import MEASUREMENTS, Measurement
 
-RECORDED = Path(__file__).with_name(
-    "recorded_gpu.json"
-)  # `scripts/record_gpu.py` checks it, and puts it here
+# `scripts/record_gpu.py` checks this file, and puts it here.
+RECORDED = Path(__file__).with_name("recorded_gpu.json")
 
 
 def compare_with_recorded(name: str, device: Device = None) -> None:
@@ -20,7 +19,8 @@ def compare_with_recorded(name: str, device: Device = None) -> None:
     columns = {f"{device_name(device)} (here)": MEASUREMENTS[name](device)}
     if RECORDED.exists():
         record = json.loads(RECORDED.read_bytes())
-        columns[f"{record['card']} (recorded)"] = Measurement(**record["measurements"][name])
+        if name in record["measurements"]:
+            columns[f"{record['card']} (recorded)"] = Measurement(**record["measurements"][name])
     for heading, measurement in columns.items():
         print(f"{heading}: {measurement.setup}.")
     print(f"\n{table(columns)}")

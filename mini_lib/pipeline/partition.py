@@ -1,9 +1,9 @@
 """Where to cut a model. The slowest stage sets the pace, so the cuts even out the layers' costs."""
 
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -27,8 +27,6 @@ LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
 # An embedding table is only looked up, but its gradient and its optimizer step cover all of it. On GPT-2 that takes
 # from a tenth to a half of the time of a matrix of the same size.
 TABLE_COST = 0.25
-# For the first so many layers: the least sum of the stages' squared costs, and the sizes of those stages.
-Splits = dict[int, tuple[float, tuple[int, ...]]]
 
 
 def choose_sizes(layout: Layout, stages: Any, balance: str, sample: Any) -> list[int]:
@@ -116,10 +114,16 @@ def balance_costs(costs: Sequence[float], stages: int) -> list[int]:
     before = [0, *accumulate(map(float, costs))]
     limit = _lowest_limit(before, stages)
     earliest = [_earliest_start(before, end, limit) for end in range(len(before))]
-    best: Splits = {0: (0, ())}
+    # best[n][end]: the least sum of squared costs for `end` layers in n stages, and the last stage's start
+    best: list[dict[int, tuple[float, int]]] = [{0: (0, 0)}]
     for used in range(1, stages + 1):
-        best = _add_stage(best, range(used, bisect_right(earliest, max(best))), before, earliest)
-    return list(best[len(costs)][1])
+        latest = max(best[-1])
+        ends = [end for end in range(used, len(before) - (stages - used)) if earliest[end] <= latest]
+        best.append(_add_stage(best[-1], ends, before, earliest))
+    cuts = [len(costs)]
+    for found in best[:0:-1]:
+        cuts.append(found[cuts[-1]][1])
+    return [end - start for start, end in pairwise(reversed(cuts))]
 
 
 def _earliest_start(before: list[float], end: int, limit: float) -> int:
@@ -138,8 +142,10 @@ def _lowest_limit(before: list[float], stages: int) -> float:
     return high
 
 
-def _add_stage(best: Splits, ends: range, before: list[float], earliest: list[int]) -> Splits:
-    """Extend the best splits by one more stage, for each of `ends`.
+def _add_stage(
+    best: dict[int, tuple[float, int]], ends: list[int], before: list[float], earliest: list[int]
+) -> dict[int, tuple[float, int]]:
+    """Extend the best splits in `best` by one more stage, for each of `ends`.
 
     A stage that ends later never starts earlier. So solving the middle end first halves the search for all the others.
     """
@@ -152,7 +158,7 @@ def _add_stage(best: Splits, ends: range, before: list[float], earliest: list[in
             cost = before[end] - before[start]
             if (score := best[start][0] + cost * cost) < least:
                 least, chosen = score, start
-        found[end] = least, (*best[chosen][1], end - chosen)
+        found[end] = least, chosen
         if low < end:
             todo.append((low, end - 1, first, chosen))
         if end < high:

@@ -124,7 +124,7 @@ class StatefulStage(Stage):
         updater.clipper.squared_norms |= state["norms"]
         if updater.scaler:
             scale = state["scale"] or {"wish": self.config.first_loss_scale}
-            updater.scaler = LossScaler(*scale.values())
+            updater.scaler = LossScaler(*(scale[key] for key in SCALER_KEYS if key in scale))
 
     def _parts(self) -> dict[str, Any]:
         """The parts of the updater that have a `state_dict`, under the names that a checkpoint gives them."""

@@ -144,7 +144,7 @@ class Clock:
 
     def duration(self, action: Action | Instruction) -> float:
         table, kind, stage = self.table, action.kind, action.stage
-        if kind == Kind.STEP:
+        if kind == Kind.STEP:  # a worker steps all its stages at once
             return sum(table["step"][own] for own in self.schedule.stages_of(worker=stage))
         if kind == Kind.FORWARD or not self.schedule.is_split(action):
             return table[kind][stage]

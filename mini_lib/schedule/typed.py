@@ -32,6 +32,8 @@ def read_schedule(source: Any) -> Schedule:
     lines = source.splitlines() if isinstance(source, str) else source
     if not isinstance(lines, Sequence) or not all(isinstance(line, Sequence) for line in lines):
         raise TypeError(f"schedule must be a name, text or a list of lines; got {source!r}. {FORMAT}")
+    if not 0 < sum(len(_words(line)) for line in lines) <= MAX_ACTIONS:
+        raise ValueError(f"schedule must have between 1 and {MAX_ACTIONS:,} actions. {FORMAT}")
     by_worker = []
     for worker, line in enumerate(filter(_words, lines)):
         label = LABEL.match(str(line))
@@ -41,8 +43,6 @@ def read_schedule(source: Any) -> Schedule:
                 "Numbering starts at 0: list the workers in order."
             )
         by_worker.append([_action(word, worker) for word in _words(line)])
-    if not 0 < sum(map(len, by_worker)) <= MAX_ACTIONS:
-        raise ValueError(f"schedule must have between 1 and {MAX_ACTIONS:,} actions. {FORMAT}")
     for noun, field in (("micro-batch", "microbatch"), ("stage", "stage")):
         if min(getattr(action, field) for action in chain(*by_worker)) == 1:
             raise ValueError(

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, product
+from itertools import chain
 from typing import Any, NamedTuple
 
 from mini_lib.schedule.actions import Action, Event, Kind, split_backwards
@@ -46,16 +46,16 @@ class Schedule:
 
     def stages_of(self, worker: int) -> list[int]:
         """The stages that a worker runs, in ascending order."""
-        return [stage for stage, owner in self.worker_of.items() if owner == worker]
+        return list(self._stages_by_worker[worker])
+
+    @cached_property
+    def _stages_by_worker(self) -> list[list[int]]:
+        return [sorted({action.stage for action in actions}) for actions in self.actions]
 
     @cached_property
     def splits(self) -> set[tuple[int, int]]:
         """The (stage, micro-batch) of each backward whose weight gradients are deferred to a W action."""
         return split_backwards(chain(*self.actions))
-
-    @property
-    def split_stages(self) -> set[int]:
-        return {stage for stage, _ in self.splits}
 
     def is_split(self, action: "Action | Instruction | Event") -> bool:
         """Whether the backward of this action's micro-batch, on its stage, is split in two."""
@@ -64,7 +64,7 @@ class Schedule:
     def receiver(self, action: "Action | Instruction") -> int | None:
         """The worker that gets an action's result, if any does."""
         direction = DIRECTIONS.get(action.kind)
-        return direction and self.worker_of.get(action.stage + direction)
+        return self.worker_of.get(action.stage + direction) if direction else None
 
     def unroll(self, worker: int, first_batch: int = 0) -> "InstructionStream":
         """Start turning a worker's actions into the instructions of a run."""
@@ -116,7 +116,8 @@ class Instruction(NamedTuple):
     def event(self, worker: int, start: float, end: float, *measured: Any) -> Event:
         """The record of having run this. `measured` gives the event's last fields, which only a real run knows."""
         newest = self.forward_version + self.behind if self.kind == Kind.FORWARD else self.batch
-        return Event(*self[:4], worker, start, end, newest, self.delay, *measured)
+        kind, microbatch, stage, batch, *_ = self
+        return Event(kind, microbatch, stage, batch, worker, start, end, newest, self.delay, *measured)
 
     def __str__(self) -> str:
         return str(Action(self.kind, self.microbatch))
@@ -128,77 +129,79 @@ class InstructionStream:
     def __init__(self, schedule: Schedule, worker: int, first_batch: int = 0) -> None:
         self.schedule = schedule
         self.worker = worker
-        self.first_batch = self.batches = first_batch
+        self.first_batch = first_batch
+        self.batches = first_batch
         self.microbatches = first_batch * schedule.microbatches
-        self.postponed: deque[list[Instruction]] = deque()  # where batches overlap, what waits for later ones
 
     def add_batch(self, size: int) -> list[Instruction]:
         """Announce another batch, of `size` micro-batches. Returns the instructions that can now be issued."""
-        instructions = self._arrange(size, step=self._instruction(Kind.STEP, size - 1, self.worker))
+        step = self._instruction(Kind.STEP, self.worker, size - 1, version=self.batches)
+        instructions = self._arrange(size, step)
         self.batches += 1
         self.microbatches += size
         return instructions
 
     def flush(self) -> list[Instruction]:
         """Announce that no more batches will come. Returns the instructions that remain."""
-        return self._issue_postponed(keep=0)
-
-    def _issue_postponed(self, keep: int) -> list[Instruction]:
-        """Take entries from `postponed`, oldest first, until only `keep` are left."""
-        instructions = []
-        while len(self.postponed) > keep:
-            instructions += self.postponed.popleft()
-        return instructions
+        return []
 
     def _arrange(self, size: int, step: Instruction) -> list[Instruction]:
         # A short batch drops the micro-batches that it lacks. Dropping work cannot cause a deadlock.
-        actions = self.schedule.actions[self.worker]
-        return [self._instruction(*action) for action in actions if action.microbatch < size] + [step]
+        passes = [
+            self._instruction(action.kind, action.stage, action.microbatch, version=self.batches)
+            for action in self.schedule.actions[self.worker]
+            if action.microbatch < size
+        ]
+        return [*passes, step]
 
-    def _instruction(
-        self, kind: Kind, position: int, stage: int, delay: int = 0, behind: bool = False
-    ) -> Instruction:
-        batch = self.batches
-        return Instruction(kind, self.microbatches + position, stage, batch, position, batch - delay, behind)
+    def _instruction(self, kind: Kind, stage: int, position: int, version: int) -> Instruction:
+        return Instruction(kind, self.microbatches + position, stage, self.batches, position, version)
 
 
 class AsynchronousStream(InstructionStream):
     """1F1B with one warm-up for the whole run, and no flush: a backward runs only to make room for a forward.
 
     A list of actions for one batch cannot express that, so the order comes from a rule, with one stage on
-    each worker. `postponed` has an entry for each micro-batch in flight: its backward, and the step if that
-    completes a batch.
+    each worker. Under "2bw" a batch stays on the weight version on which it began, even after a newer one has
+    come.
     """
 
-    @cached_property
-    def warmup(self) -> int:
-        """How many micro-batches stay in flight. A forward for each stage ahead keeps them all busy."""
-        stages, max_delay = self.schedule.stages, self.schedule.max_delay
-        ahead = stages - 1 - self.worker
-        if max_delay is None or self.schedule.microbatches > 1:
-            return ahead
-        # With one micro-batch to a batch, each warm-up forward adds one update of delay. To cap warm-ups of
-        # 5 4 3 2 1 0 at 2, scale them to 2 2 1 1 0 0. Neighbours with equal warm-ups have to take turns, so
-        # clipping them to 2 2 2 2 1 0 would leave only one of the first four stages working at a time.
-        return ahead * min(max_delay + 1, stages) // stages
-
-    def delay(self) -> int:
-        """The delay of a forward that ran now: the number of earlier batches that have not had their step."""
-        return self.batches - self.postponed[0][0].batch if self.postponed else 0
+    def __init__(self, schedule: Schedule, worker: int, first_batch: int = 0) -> None:
+        super().__init__(schedule, worker, first_batch)
+        self.version = first_batch  # the steps so far
+        self.in_flight: deque[tuple[Instruction, Instruction]] = deque()  # forwards, with their batch's step
+        self.warmup = schedule.stages - 1 - worker  # a forward for each stage ahead keeps them all busy
+        if schedule.max_delay is not None and schedule.microbatches == 1:
+            # With one micro-batch to a batch, each warm-up forward adds one update of delay. To cap warm-ups of
+            # 5 4 3 2 1 0 at 2, scale them to 2 2 1 1 0 0. Neighbours with equal warm-ups have to take turns, so
+            # clipping them to 2 2 2 2 1 0 would leave only one of the first four stages working at a time.
+            self.warmup = self.warmup * min(schedule.max_delay + 1, schedule.stages) // schedule.stages
 
     def _arrange(self, size: int, step: Instruction) -> list[Instruction]:
         instructions = []
-        while self.schedule.max_delay is not None and self.delay() > self.schedule.max_delay:
-            instructions += self.postponed.popleft()
+        while self.schedule.max_delay is not None and self.batches - self.version > self.schedule.max_delay:
+            instructions += self._oldest_backward()
         for position in range(size):
-            delay = self.delay()
-            # Under "2bw" a batch stays on the weight version on which it began, even after a newer one has come.
-            behind = self.schedule.double_buffered and delay == 0 and self.batches > self.first_batch
-            forward = self._instruction(Kind.FORWARD, position, self.worker, delay + behind, behind)
-            backward = forward.matching_backward
-            self.postponed.append([backward, step] if position == size - 1 else [backward])
-            instructions += [forward, *self._issue_postponed(keep=self.warmup)]
+            forward = self._instruction(Kind.FORWARD, self.worker, position, self.version)
+            if self.schedule.double_buffered and self.version == self.batches > self.first_batch:
+                forward = forward._replace(forward_version=self.version - 1, behind=True)
+            instructions.append(forward)
+            self.in_flight.append((forward, step))
+            if len(self.in_flight) > self.warmup:
+                instructions += self._oldest_backward()
         return instructions
+
+    def flush(self) -> list[Instruction]:
+        """The cool-down: the backwards of the micro-batches that are still in flight."""
+        return [instruction for _ in range(len(self.in_flight)) for instruction in self._oldest_backward()]
+
+    def _oldest_backward(self) -> list[Instruction]:
+        """The backward of the oldest micro-batch in flight, and the step if that completes a batch."""
+        forward, step = self.in_flight.popleft()
+        if forward.microbatch != step.microbatch:
+            return [forward.matching_backward]
+        self.version += 1
+        return [forward.matching_backward, step]
 
 
 class EvaluationStream(InstructionStream):
@@ -207,8 +210,19 @@ class EvaluationStream(InstructionStream):
     Without that wait, worker 0 could fill the memory with activations. It comes late, so that all stages stay busy.
     """
 
+    def __init__(self, schedule: Schedule, worker: int, first_batch: int = 0) -> None:
+        super().__init__(schedule, worker, first_batch)
+        self.late_steps: deque[Instruction] = deque()
+        self.lag = schedule.workers if worker == 0 else 0
+
     def _arrange(self, size: int, step: Instruction) -> list[Instruction]:
-        passes = product(range(size), self.schedule.stages_of(self.worker))
-        forwards = [self._instruction(Kind.FORWARD, position, stage) for position, stage in passes]
-        self.postponed.append([step])
-        return forwards + self._issue_postponed(keep=self.schedule.workers if self.worker == 0 else 0)
+        forwards = [
+            self._instruction(Kind.FORWARD, stage, position, version=self.batches)
+            for position in range(size)
+            for stage in self.schedule.stages_of(self.worker)
+        ]
+        self.late_steps.append(step)
+        return [*forwards, self.late_steps.popleft()] if len(self.late_steps) > self.lag else forwards
+
+    def flush(self) -> list[Instruction]:
+        return [self.late_steps.popleft() for _ in range(len(self.late_steps))]

@@ -67,7 +67,7 @@ def v_half(stages: int, microbatches: int) -> WorkerActions:
         return "".join(letter for _, letter in sorted(repeated))
 
     # The pattern leaves bubbles in the warm-up and the cool-down.
-    held = 2 * math.ceil((stages + 2) / 4)
+    held = 2 * math.ceil((math.ceil(stages / 2) + 1) / 2)
     return pull_earlier(_expand(pattern, stages, microbatches), Costs(), held)
 
 

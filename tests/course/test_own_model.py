@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from mini_lib.course.own_model import TEMPERATURE, TOP_TOKENS, Size, pretrained_job
+from mini_lib.course.own_model import TEMPERATURE, TOP_TOKENS, Job, Size
 
 
 class Digits:
@@ -16,8 +16,8 @@ class Digits:
 
 
 def job_on(text, sampled=5):
-    size = Size(batch_size=4, context=32, steps=6, lr=1e-3, sampled=sampled)
-    return pretrained_job(text, "digits", nn.Identity(), Digits(), size)
+    size = Size(batch_size=4, context=32, sampled=sampled)
+    return Job(text, nn.Identity(), Digits(), size)
 
 
 def sample(logits, length):

@@ -16,7 +16,8 @@ from mini_lib.course.exercise import checker, require, require_close
 def check_combine(combine: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]) -> str:
     """Compare the combined mean and variance with those of the whole batch."""
     hint = "Add the variance between the replicas' means to that within them, and weight both by the counts."
-    for counts in ([4, 13], [9, 1, 17, 6, 2], [7]):
+    for replicas in (2, 5, 1, 6):
+        counts = torch.randint(1, 20, (replicas,)).tolist()
         parts = [random_doubles(count, 5) + 3 * torch.randn(5) for count in counts]
         answer = combine(
             torch.tensor(counts).double()[:, None],
@@ -34,13 +35,14 @@ def check_combine(combine: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tens
 @checker
 def check_output_shape(output_shape: Callable[[nn.Module, Tensor], Sequence[int]]) -> str:
     """Check the shape for several stages, and that finding it has no effect on later training."""
+    samples, length, width = torch.randint(6, 12, (3,)).tolist()
     cases = [
         (nn.Sequential(nn.BatchNorm1d(5), nn.Dropout(), nn.Linear(5, 3), nn.BatchNorm1d(3).eval()), [5]),
-        (nn.Sequential(nn.Linear(5, 9), nn.BatchNorm1d(7)).eval(), [7, 5]),
-        (nn.Sequential(nn.Linear(5, 11), nn.BatchNorm1d(2), nn.Conv1d(2, 4, 3, stride=2)), [2, 5]),
+        (nn.Sequential(nn.Linear(5, width), nn.BatchNorm1d(length)).eval(), [length, 5]),
+        (nn.Sequential(nn.Linear(5, width), nn.BatchNorm1d(2), nn.Conv1d(2, 4, 3, stride=2)), [2, 5]),
     ]
     for stage, sample_shape in cases:
-        x = torch.randn(6, *sample_shape) + 2
+        x = torch.randn(samples, *sample_shape) + 2
         expected = tuple(stage(x).shape)  # also moves the statistics from those that a reset would give
         original, generator = copy.deepcopy(stage), torch.get_rng_state()
         shape = tuple(map(int, output_shape(stage, x)))

@@ -20,19 +20,20 @@ from mini_lib.pipeline import Pipeline
 @checker
 def check_descend_predicting(descend: Callable[..., Any]) -> str:
     """Compare the answer with a real pipeline that predicts weights, and has one weight on stage 0."""
-    for case in [(0, 0.09, 0.9, 8), (1, 0.14, 0.5, 13), (2, 0.06, 0.0, 11), (4, 0.11, 0.9, 15)]:
-        delay, lr, momentum, steps = case
-        model = nn.Sequential(nn.Linear(1, 1, bias=False), *(nn.Identity() for _ in range(delay)))
-        weight = nn.init.ones_(next(model.parameters()))
+    for delay, momentum in [(0, 0.9), (1, 0.5), (2, 0.0), (4, 0.9)]:
+        lr, steps = torch.randint(5, 15, ()).item() / 100, int(torch.randint(8, 16, ()))
+        model = nn.Sequential(nn.Linear(1, 1, bias=False), *(nn.Identity() for _ in range(delay))).double()
+        weight, one = nn.init.ones_(model.get_parameter("0.weight")), torch.ones(1, 1, dtype=torch.float64)
         sgd = functools.partial(torch.optim.SGD, lr=lr, momentum=momentum)
         pipe = Pipeline(
             model, delay + 1, lambda w, zero: F.mse_loss(w, zero) / 2, sgd, predict=True, schedule="async"
         )
-        pipe.fit([(torch.ones(1, 1), torch.zeros(1, 1))] * steps)
+        pipe.fit([(one, 0 * one)] * steps)
         hint = "Each gradient is computed at the prediction that was made `delay` updates earlier."
-        found = descend(*case)
+        call = f"descend_predicting({delay}, {lr}, {momentum}, {steps})"
+        found = descend(delay, lr, momentum, steps)
         found = found.squeeze() if hasattr(found, "squeeze") else found  # an array of one number will do
-        require_close(found, weight.item(), f"descend_predicting{case}", tolerance=1e-5, hint=hint)
+        require_close(found, weight.item(), call, tolerance=1e-5, hint=hint)
     return "Real pipelines of 1, 2, 3 and 5 stages end on the same weight."
 
 

@@ -1,7 +1,5 @@
 """Checkers for the exercises on data parallelism."""
 
-import copy
-import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -14,13 +12,15 @@ AllReduce = Callable[[Tensor], Tensor]
 
 @checker
 def check_fewest_replicas(fewest_replicas: Callable[[int, int, int], int | None]) -> str:
-    """Compare with the formulas for mixed precision, on budgets of which some are met exactly."""
+    """Compare with the formulas for mixed precision, on random budgets and on some that are met exactly."""
     parameters = 2**20
-    for bytes_for_each in (0.1, 1.37, 2, 2.9, 4, 4.3, 5, 7.7, 13.1, 16, 20):
-        budget = int(bytes_for_each * parameters)
+    for budget in [
+        *(parameters * size for size in (2, 4, 5, 16, 20)),
+        *torch.randint(10**5, 2**24, (20,)).tolist(),
+    ]:
         for stage, (whole, sharded) in enumerate([(4, 12), (2, 14), (0, 16)], start=1):
             room = budget - whole * parameters
-            expected = math.ceil(sharded * parameters / room) if room > 0 else None
+            expected = -(-sharded * parameters // room) if room > 0 else None
             answer = fewest_replicas(parameters, budget, stage)
             said = f"fewest_replicas({parameters}, {budget}, {stage}) is {answer!r}"
             require(
@@ -33,29 +33,34 @@ def check_fewest_replicas(fewest_replicas: Callable[[int, int, int], int | None]
 
 @checker
 def check_average_bucket(average_bucket: Callable[[list[Tensor], AllReduce, int], Iterable[Tensor]]) -> str:
-    """Run the answer as rank 0 of several groups, and check its message and its result."""
+    """Run the answer on each rank once to collect its message, and once more to hand it the sum."""
     for ranks, shapes in [(2, [(2, 3), (4,)]), (3, [(4, 5), (), (2, 1, 2)]), (4, [(3,), (5, 2)])]:
-        _try_averaging(average_bucket, [torch.randn(shape) for shape in shapes], ranks)
+        by_rank = [[torch.randn(shape) for shape in shapes] for _ in range(ranks)]
+        total = sum(_message_of(average_bucket, gradients, ranks) for gradients in by_rank)
+        means = [torch.stack(versions).mean(0) for versions in zip(*by_rank, strict=True)]
+        answer = list(average_bucket(by_rank[0], lambda _, total=total: total, ranks))  # type: ignore[misc]
+        require(len(answer) == len(means), f"Return {len(means)} tensors, one for each gradient.")
+        for index, (got, mean) in enumerate(zip(answer, means, strict=True)):
+            hint = "all_reduce returns the sum as a new tensor, and the task asks for the mean."
+            require_close(got, mean, f"Gradient {index} on {ranks} ranks", tolerance=1e-5, hint=hint)
     return "One all-reduce averages all the gradients, so its latency is paid once."
 
 
-def _try_averaging(
+def _message_of(
     average_bucket: Callable[..., Iterable[Tensor]], gradients: list[Tensor], ranks: int
-) -> None:
-    """Run the answer on a rank that has `gradients`, in a group whose mean gradients are 7 times those."""
-    lengths = []
+) -> Tensor:
+    """Return what the answer hands to `all_reduce`, which must be one tensor that the ring can slice."""
+    messages = []
 
     def all_reduce(message: Tensor) -> Tensor:
-        lengths.append(len(message))
-        return 7 * ranks * message
+        messages.append(message.clone())
+        return message.clone()
 
-    answer = list(average_bucket(copy.deepcopy(gradients), all_reduce, ranks))
-    require(len(lengths) == 1, f"all_reduce should be called once, and was called {len(lengths)} times.")
-    require(lengths[0] % ranks == 0, f"A message of length {lengths[0]} has no {ranks} equal slices. Pad it.")
-    require(len(answer) == len(gradients), f"Return {len(gradients)} tensors, one for each gradient.")
-    hint = "all_reduce returns the sum as a new tensor, and the task asks for the mean."
-    for index, own in enumerate(gradients):
-        require_close(answer[index], 7 * own, f"Gradient {index} on {ranks} ranks", tolerance=1e-5, hint=hint)
+    list(average_bucket([gradient.clone() for gradient in gradients], all_reduce, ranks))
+    require(len(messages) == 1, f"all_reduce should be called once, and was called {len(messages)} times.")
+    length = len(messages[0])
+    require(length % ranks == 0, f"A message of length {length} has no {ranks} equal slices. Pad it.")
+    return messages[0]
 
 
 @checker

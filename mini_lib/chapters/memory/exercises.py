@@ -32,7 +32,7 @@ def check_kept_bytes(kept_bytes: Callable[[int, int, str], int]) -> str:
         "relu": "ReLU saves its output, and the next layer saves the same tensor.",
     }
     for activation, hint in hints.items():
-        for samples, width in [(7, 12), (30, 5), (2, 33)]:
+        for samples, width in torch.randint(2, 40, (4, 2)).tolist():
             mlp = nn.Sequential(
                 nn.Linear(width, 4 * width), make_activation(activation), nn.Linear(4 * width, width)
             )

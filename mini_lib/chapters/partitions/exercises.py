@@ -4,7 +4,7 @@ import copy
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
-from itertools import product
+from itertools import combinations, pairwise
 from typing import Any
 
 import torch
@@ -66,7 +66,10 @@ def check_best_cuts(best_cuts: Callable[[list[int], list[int], int, int], Iterab
     for _ in range(200):
         layers, stages = generator.randint(4, 8), generator.randint(1, 4)
         times, weights = (generator.choices(range(1, 10), k=layers) for _ in range(2))
-        partitions = [sizes for sizes in product(range(1, 9), repeat=stages) if sum(sizes) == layers]
+        partitions = [
+            tuple(end - start for start, end in pairwise([0, *cuts, layers]))
+            for cuts in combinations(range(1, layers), stages - 1)
+        ]
         budget = min(_largest_stage(weights, sizes) for sizes in partitions) + generator.randint(0, 8)
         slowest = {  # for each partition that fits
             sizes: _largest_stage(times, sizes)

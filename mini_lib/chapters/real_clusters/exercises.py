@@ -55,7 +55,7 @@ def check_llama_plan(strategy: Strategy) -> str:
 def check_find_fault(find_fault: Callable[[Measure], str | None]) -> str:
     """Slow down one part of a simulated cluster at a time, and check that the answer names that part."""
     run = RUNS["Megatron 1.7B"]
-    for fraction in (0.5, 0.2, 0.43, 0.31, 0.12, 0.06):
+    for fraction in (0.5, 0.2, *(0.05 + 0.45 * torch.rand(4)).tolist()):
         for fault in (None, "network", "flops", "nvlink"):
             slowed = {fault: fraction * getattr(run.cluster, fault)} if fault else {}
             answer = find_fault(_stopwatch(run, replace(run.cluster, **slowed)))
@@ -81,7 +81,7 @@ def _stopwatch(run: Run, cluster: Cluster) -> Measure:
 def check_assign_tokens(assign_tokens: Callable[[int, int], Iterable[Iterable[int]]]) -> str:
     """Check that the tokens are divided so that all ranks have equal work in the MLP and in attention."""
     for ranks in (2, 3, 1, 7, 16):
-        tokens = 214 * ranks
+        tokens = 2 * ranks * int(torch.randint(50, 200, ()))
         answer, case = assign_tokens(tokens, ranks), f"With {tokens} tokens on {ranks} ranks,"
         parts = [list(map(int, part)) for part in (answer.values() if isinstance(answer, dict) else answer)]
         require(len(parts) == ranks, f"{case} each rank should have a list, and there are {len(parts)}.")

@@ -51,5 +51,5 @@ def _check_schedule(lines: Any, microbatches: int, costs: Costs, max_time: int, 
         f"The task has 3 workers with a stage each, and {microbatches} micro-batches. Your schedule has "
         f"N = {schedule.workers}, S = {schedule.stages} and M = {schedule.microbatches}.",
     )
-    require(not schedule.split_stages, "Use only F and B here.")
+    require(not schedule.splits, "Use only F and B here.")
     return require_within_limits(simulate(schedule, costs=costs), max_time, max_held)

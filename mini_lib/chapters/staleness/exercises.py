@@ -1,6 +1,7 @@
 """Checkers for the exercises on staleness."""
 
 import copy
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -83,16 +84,12 @@ def check_late_backward(
 @checker
 def check_most_stages(most_stages: Callable[[float, float], int]) -> str:
     """Check that descent converges with the answer's number of stages, and diverges with one more."""
-    # The last four lie between the edges of two depths, the deepest at 14 stages.
-    for lr, curvature in [
-        (0.3, 1.0),
-        (0.51, 2.0),
-        (1.5, 1.0),
-        (0.1725, 3.0),
-        (0.2091, 1.25),
-        (0.2325, 0.75),
-        (0.016, 7.0),
-    ]:
+    cases = [(0.3, 1.0), (0.51, 2.0), (1.5, 1.0)]
+    for depth in torch.randint(2, 16, (4,)).tolist():
+        curvature = torch.randint(1, 40, ()).item() / 4
+        lr_between_edges = 2 * math.sin(math.pi / (4 * depth)) / curvature
+        cases.append((round(lr_between_edges, 4), curvature))
+    for lr, curvature in cases:
         stages = most_stages(lr, curvature)
         said = f"most_stages({lr}, {curvature}) is {stages!r}"
         stages = int(as_number(stages, said, whole=True))

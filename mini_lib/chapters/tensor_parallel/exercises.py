@@ -83,11 +83,13 @@ def check_groups(groups: Callable[[int, int, int], Sequence[Sequence[Sequence[in
         pipeline_of = {rank: pipeline for pipeline in pipelines for rank in pipeline}
         for group in tensors:
             require(min(group) // 8 == max(group) // 8, f"{case} the tensor group {group} spans two nodes.")
+            require(
+                len({stage[rank] for rank in group}) == 1, f"{case} the tensor group {group} spans stages."
+            )
             onward = zip(*(pipeline_of[rank] for rank in group), strict=True)
             require(
                 all(receivers in tensors for receivers in onward),
-                f"{case} the tensor group {group} should be on one stage, and send to one tensor group, "
-                "each rank to the rank in the same place.",
+                f"{case} {group} should send to one tensor group, each rank to the rank in the same place.",
             )
         for group in averaging:
             held = sorted({(stage[rank], part[rank]) for rank in group})

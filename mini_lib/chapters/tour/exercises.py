@@ -1,5 +1,6 @@
 """Checkers for the exercises of the tour."""
 
+import copy
 from collections.abc import Callable, Mapping
 
 import torch
@@ -7,7 +8,7 @@ from torch import nn
 
 from mini_lib.chapters.common.checking import random_doubles
 from mini_lib.chapters.common.training import training_steps
-from mini_lib.course.exercise import checker, require, require_close
+from mini_lib.course.exercise import as_number, checker, require, require_close
 from mini_lib.course.models import char_transformer, residual_mlp
 from mini_lib.pipeline import Pipeline
 from mini_lib.schedule import Action, Kind, make_schedule, simulate
@@ -17,21 +18,27 @@ STAGES = [1, 3, 3, 1]
 
 @checker
 def check_model_state(model_state_bytes: Callable[[nn.Module], int]) -> str:
-    """Compare the answer with the bytes of the parameters, their gradients and Adam's two running means."""
-    plain, frozen, mixed = (char_transformer(50, blocks=3, width=12) for _ in range(3))
+    """Compare the answer with the tensors that a real step of Adam leaves behind."""
+    blocks, width = int(torch.randint(2, 5, ())), 4 * int(torch.randint(2, 9, ()))
+    plain, frozen, mixed = (char_transformer(50, blocks=blocks, width=width) for _ in range(3))
     frozen[:2].requires_grad_(False)
     mixed[1].double()
-    tied = char_transformer(50, tie_weights=True)
-    for name, model in [
-        ("a float32 transformer", plain),
-        ("a transformer whose first two layers are frozen", frozen),
-        ("a transformer with one block in float64", mixed),
-        ("a transformer whose output layer shares the embedding's matrix", tied),
-        ("a layer that has buffers", nn.BatchNorm1d(12)),
-    ]:
-        expected = sum(weight.nbytes * (4 if weight.requires_grad else 1) for weight in model.parameters())
-        require_close(model_state_bytes(model), expected, f"For {name}, the number of bytes", tolerance=0)
-    return "It is right to the byte, also for frozen, shared and float64 parameters."
+    models = {
+        "a float32 transformer": plain,
+        "a transformer whose first two layers are frozen": frozen,
+        "a transformer with one block in float64": mixed,
+        "a transformer whose output layer shares the embedding's matrix": char_transformer(
+            50, tie_weights=True
+        ),
+        "a layer that has buffers": nn.BatchNorm1d(width),
+    }
+    for name, model in models.items():
+        expected = _measured_model_state(copy.deepcopy(model))
+        answer = as_number(model_state_bytes(model), f"The answer for {name} is no number")
+        require(
+            answer == expected, f"For {name} it gives {answer:,.0f} bytes. Adam's step left {expected:,}."
+        )
+    return "It agrees with real steps, to the byte."
 
 
 @checker
@@ -57,7 +64,7 @@ def check_first_pipeline(build: Callable[[nn.Sequential], Pipeline]) -> str:
 def check_delays(delays: Callable[[list[str]], Mapping[int, int]]) -> str:
     """Give `delays` a stage's actions from several schedules, and compare its answer with the simulator's."""
     for name, microbatches in [("async", 1), ("1f1b", 2), ("async", 2), ("async", 3)]:
-        timeline = simulate(make_schedule(name, 4, microbatches), batches=6)
+        timeline = simulate(make_schedule(name, len(STAGES), microbatches), batches=6)
         for stage in (3, 2, 0):
             events = [event for event in timeline.events if event.stage == stage]
             actions = ["U" if e.kind == Kind.STEP else str(Action(e.kind, e.microbatch)) for e in events]
@@ -68,3 +75,13 @@ def check_delays(delays: Callable[[list[str]], Mapping[int, int]]) -> str:
                 f"For {' '.join(actions)} it returns {answer!r:.100}, and the delays were {expected}.",
             )
     return "It is right for four schedules. The order of the work is all that sets a delay."
+
+
+def _measured_model_state(model: nn.Module) -> int:
+    """The bytes of the parameters, the gradients and Adam's two running means, after a step."""
+    optimizer = torch.optim.Adam(model.parameters())
+    torch.stack([parameter.sum() for parameter in model.parameters()]).sum().backward()
+    optimizer.step()
+    tensors = [*model.parameters(), *(parameter.grad for parameter in model.parameters())]
+    tensors += [state[name] for state in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)

@@ -7,7 +7,6 @@ later one, no cut may come between the two.
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
-from itertools import combinations
 from typing import Any
 
 import torch
@@ -213,12 +212,14 @@ class Inspection(Tape):
                 self._last_use[origin],
             )
         for storage, written in self._last_write.items():
-            for older, newer in combinations(sorted(self._sharing[storage]), 2):
+            reach = 0  # the last use of the tensors so far
+            for origin in sorted(self._sharing[storage]):
                 self._rule_out(
                     "Two views of one tensor would cross the cut, and the model then writes to it. Clone one.",
-                    newer[0],
-                    min(self._last_use[older], self._last_use[newer], written),
+                    origin[0],
+                    min(reach, self._last_use[origin], written),
                 )
+                reach = max(reach, self._last_use[origin])
 
     def _rule_out(self, reason: str, start: int, stop: int | None = None) -> None:
         """Forbid the cuts between two clocks, or from one to the end. Cut n comes after the n-th call of a block."""

@@ -47,9 +47,8 @@ SAME_PATH = "Give a sample= that takes the path of your batches, or lay the mode
 
 # A step's name: the clock, its block or function, and how often that has been called at this clock
 Name = tuple[int, str, int]
-Result = tuple[
-    int, str, int, int
-]  # one of a step's tensors: the step's name, and the tensor's place in its result
+# One of a step's tensors: the step's name, and the tensor's place in its result
+Result = tuple[int, str, int, int]
 Step = tuple[Name, int, Any]  # its name, a hash of the plain numbers that led up to it, and its result
 
 

@@ -7,7 +7,6 @@ from types import NoneType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from mini_lib.pipeline.checkpoint import archive
 from mini_lib.pipeline.checkpoint.regroup import Groups, State, groups_in, name_parameters, regrouped
@@ -104,11 +103,7 @@ def adapted(
     for index, fresh in enumerate(current["stages"]):
         if missing := fresh.keys() - stages[index].keys():
             raise _lacking(path, missing.pop())
-    # torch would load a text in place of a number, and fail at the next update.
-    present = dict(tree_leaves_with_path(current["stages"]))
-    for keys, value in tree_leaves_with_path(stages):
-        if isinstance(present.get(keys), Number | Tensor) and not isinstance(value, Number | Tensor | None):
-            raise _lacking(path, f"stages{keystr(keys)}")
+    _check_types(path, stages, current["stages"], "stages")
     return saved | {"stages": stages}
 
 
@@ -128,6 +123,19 @@ def _requirements(content: Mapping[str, Any]) -> dict[str, Any]:
 
 def _describe(tensor: Any) -> str | None:
     return f"{tuple(tensor.shape)} {tensor.dtype}" if isinstance(tensor, Tensor) else None
+
+
+def _check_types(path: Path, saved: Any, current: Any, where: str) -> None:
+    """Refuse a saved value of the wrong type. torch would load it, and fail at the next update."""
+    kind = next((kind for kind in (dict, list | tuple, Number | Tensor) if isinstance(current, kind)), object)
+    if saved is not None and not isinstance(saved, kind):
+        raise _lacking(path, where)
+    if isinstance(saved, dict) and isinstance(current, dict):
+        for key in saved.keys() & current.keys():
+            _check_types(path, saved[key], current[key], f"{where}[{key!r}]")
+    elif isinstance(saved, list) and isinstance(current, list):
+        for index, (theirs, ours) in enumerate(zip(saved, current, strict=False)):
+            _check_types(path, theirs, ours, f"{where}[{index}]")
 
 
 def _lacking(path: Path, part: str) -> ValueError:
