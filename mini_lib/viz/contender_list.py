@@ -1,7 +1,7 @@
 """The control in which the reader edits the list of configurations to compare."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ipywidgets
@@ -11,6 +11,7 @@ from matplotlib.colors import is_color_like
 from mini_lib.course.contender import NUMBERS, Contender
 from mini_lib.course.names import METHOD_LABELS, OPTIMIZER_LABELS, method_name, optimizer_name
 from mini_lib.course.options import convert
+from mini_lib.viz.controls import button
 from mini_lib.viz.curves import colours_of
 
 MOST_CONTENDERS = 10
@@ -41,13 +42,11 @@ class ContenderList(ipywidgets.VBox):
             ),
             "remedy": _menu(METHOD_LABELS, (contender.remedy for contender in initial), method_name),
         }
-        self._headings = _line(
-            [_sized(ipywidgets.Label(heading), width) for heading, width in COLUMNS.values()]
+        self._headings = _in_columns(
+            {name: ipywidgets.Label(heading) for name, (heading, _) in COLUMNS.items()}
         )
-        self.add_button = ipywidgets.Button(description="Add a contender", layout={"flex": "none"})
-        self.add_button.on_click(lambda _button: self.add(self._like_the_last()))
-        self.reset_button = ipywidgets.Button(description="Reset the list", layout={"flex": "none"})
-        self.reset_button.on_click(lambda _button: self.show(initial))
+        self.add_button = button("Add a contender", self._add_another, width="148px")
+        self.reset_button = button("Reset the list", lambda: self.show(initial), width="148px")
         self._buttons = _line([self.add_button, self.reset_button])
         self.show(initial)
 
@@ -67,11 +66,10 @@ class ContenderList(ipywidgets.VBox):
             for row in self.rows:
                 row.fields["rate"].value = row.fields["momentum"].value = ""
 
-    def _like_the_last(self) -> Contender:
-        """A new configuration like the last in the list, with its learning rate and momentum left to be tuned."""
-        if not self.value:
-            return Contender()
-        return dataclasses.replace(self.value[-1], rate=None, momentum=None, name="", colour="")
+    def _add_another(self) -> None:
+        """Add a configuration like the last in the list, with its learning rate and momentum left to be tuned."""
+        last = self.value[-1] if self.value else Contender()
+        self.add(dataclasses.replace(last, rate=None, momentum=None, name="", colour=""))
 
     def _row(self, contender: Contender, colour: str) -> Any:
         fields = {"colour": ipywidgets.ColorPicker(value=colour, concise=True)}
@@ -79,31 +77,30 @@ class ContenderList(ipywidgets.VBox):
             fields[name] = ipywidgets.Dropdown(options=menu, value=getattr(contender, name))
         for name in ("name", *NUMBERS):
             value = getattr(contender, name)
-            typed = "" if value is None else str(value)
-            hint = {"rate": "tuned", "name": "automatic"}.get(name, "")
-            fields[name] = ipywidgets.Text(typed, placeholder=hint, continuous_update=False)
-        remove = _sized(ipywidgets.Button(description="Remove"), 76)
-        row = _line([*(_sized(fields[name], width) for name, (_, width) in COLUMNS.items()), remove])
-        row.add_class("mini-lib-contender")
-        row.fields, row.remove_button = fields, remove
+            fields[name] = ipywidgets.Text("" if value is None else str(value), continuous_update=False)
+        fields["name"].placeholder, fields["rate"].placeholder = "automatic", "tuned"
         for field in fields.values():
-            field.observe(lambda _change: self._collect(), "value")
-        remove.on_click(lambda _button: self._remove(row))
+            field.observe(self._collect, "value")
+        remove = button("Remove", lambda: self._remove(row), width="76px")
+        row = _in_columns(fields, remove).add_class("mini-lib-contender")
+        row.fields, row.remove_button = fields, remove
         return row
 
     def _remove(self, row: Any) -> None:
         self.rows = [other for other in self.rows if other is not row]
         self._collect()
 
-    def _collect(self) -> None:
+    def _collect(self, _change: object = None) -> None:
         """Bring the view and `value` in line with the rows."""
-        contenders = tuple(_read(row.fields) for row in self.rows)
-        for row, contender in zip(self.rows, contenders, strict=True):
-            row.fields["momentum"].layout.visibility = None if contender.takes_momentum else "hidden"
-            row.fields["momentum"].placeholder = str(contender.shown("momentum"))
+        contenders = []
+        for row in self.rows:
+            contender, momentum = _read(row.fields), row.fields["momentum"]
+            momentum.layout.visibility = None if contender.takes_momentum else "hidden"
+            momentum.placeholder = str(contender.shown("momentum"))
+            contenders.append(contender)
         self.children = [self._headings, *self.rows, self._buttons]
         self.add_button.disabled = len(self.rows) == MOST_CONTENDERS
-        self.value = contenders
+        self.value = tuple(contenders)
 
 
 def _check(contenders: Sequence[Contender]) -> None:
@@ -140,9 +137,11 @@ def _menu(
     return list(options.items())
 
 
-def _sized(field: Any, width: int) -> Any:
-    field.layout.width, field.layout.flex = f"{width}px", "none"
-    return field
+def _in_columns(cells: Mapping[str, Any], *after: Any) -> Any:
+    """A line with a cell for each of `COLUMNS`, at that column's width, and then any other widgets."""
+    for name, (_, width) in COLUMNS.items():
+        cells[name].layout.width = f"{width}px"
+    return _line([*map(cells.get, COLUMNS), *after])
 
 
 def _line(children: list[Any]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from mini_lib.course.contender import Contender, ContenderResult
+from mini_lib.course.contender import Contender
 from mini_lib.course.contest import Contest, Work
 from mini_lib.course.device import Device, pick_device, sized
 from mini_lib.course.readers_code import edited_definitions
@@ -27,8 +27,10 @@ SECONDS_BETWEEN_CHECKS = 0.2  # for a click on Stop
 LAST_STATES: dict[Hashable, tuple[list[Any], dict[str, Any]]] = {}
 
 
-def contest_figure(results: Sequence[ContenderResult], steps: int) -> Figure:
-    figure = curves_figure(results, steps)
+def contest_figure(contest: Contest) -> Figure:
+    """The curves, the ranked table and the conclusions, as far as the contest has run."""
+    results = contest.results()
+    figure = curves_figure(results, contest.steps)
     figure.table, figure.notes = ranked_table(results), conclusions(results)
     return figure
 
@@ -45,18 +47,14 @@ class ContestWidget(RunWidget):
         self._tasks = _tasks_on(device, task)
         self._wants_run = False  # true from Run to Stop, even if a control has interrupted the run
         self._paused: tuple[object, Work] | None = None  # an interrupted contest's request, and its work
-        self.contenders = ContenderList(list(contenders))
+        self.contenders = ContenderList(contenders)
         self._own_code = [
-            code for contender in contenders for code in (contender.optimizer, contender.remedy)
+            code for row in contenders for code in (row.optimizer, row.remedy) if callable(code)
         ]
-        # A cell is recognised by its list. Its code is new each time, so only the pattern of that counts.
-        pattern = [self._own_code.index(code) if callable(code) else code for code in self._own_code]
-        self._cell = (
-            *map(str, contenders),
-            *(str(contender.colour) for contender in contenders),
-            *pattern,
-            *self._tasks,
-        )
+        # A cell is recognised by its list. Its code is new each time, so only its names and its pattern count.
+        numbers = {code: number for number, code in enumerate(self._own_code)}
+        pattern = [(contender.kind, _with_code(contender, numbers)) for contender in contenders]
+        self._cell = repr(pattern), *self._tasks
         controls = {
             "contenders": Control(self.contenders, self.contenders, "Contenders"),
             "task": choice("Task", list(self._tasks)),
@@ -92,8 +90,7 @@ class ContestWidget(RunWidget):
         super()._open()
         self.tune_button = button("Tune all", self.tune)
         self.stop_button.on_click(lambda _button: setattr(self, "_wants_run", False))
-        run, *rest = self._footer.children
-        self._footer.children = [run, self.tune_button, *rest]
+        self._footer.children = [self.run_button, self.tune_button, self.stop_button, self.status]
 
     def _refresh(self) -> None:
         LAST_STATES[self._cell] = self._own_code, self.settings
@@ -102,25 +99,23 @@ class ContestWidget(RunWidget):
 
     def _show_or_resume(self) -> None:
         """Redraw or continue if the settings need no new training, as after a change of a name or a colour."""
-        with self._errors_shown():
-            contest = self._contest(**self.settings)
-            results = contest.results()
-            if self._wants_run and self._paused_work(contest):
-                self.run()
-            elif results and all(result.finished or result.problem for result in results):
-                self._show(contest_figure(results, contest.steps))
-                self._set_status("Finished. These runs are remembered.")
+        contest = self._contest(**self.settings)
+        if self._wants_run and self._paused_work(contest):
+            self.run()
+        elif contest.contenders and all(result.finished or result.problem for result in contest.results()):
+            self._show(contest_figure(contest), self.settings)
+            self._set_status("Finished. These runs are remembered.")
 
     def _contest(self, contenders: Sequence[Contender], task: str, steps: int, seeds: int) -> Contest:
         """The comparison that the settings describe, with the latest definitions of the reader's code."""
         chosen_task, edited = self._tasks[task](), edited_definitions(self._own_code)
-        latest = {code: _latest_form(code, edited) for code in self._own_code if callable(code)}
+        latest = {code: _latest_form(code, edited) for code in self._own_code}
         # What lies deeper, such as a base class or a task's model, cannot be replaced from here.
-        outdated = [old.__name__ for old in edited_definitions([*latest.values(), chosen_task.definition])]
+        outdated = list(edited_definitions([*latest.values(), chosen_task.definition]))
         if outdated:
             raise ValueError(
-                f"{outdated[0]} has been edited, and its old form is still in use. Run the cells that use it again, "
-                "and then this widget's cell."
+                f"{outdated[0].__name__} has been edited, and its old form is still in use. Run the cells that "
+                "use it again, and then this widget's cell."
             )
         return Contest([_with_code(contender, latest) for contender in contenders], chosen_task, steps, seeds)
 
@@ -130,10 +125,7 @@ class ContestWidget(RunWidget):
 
     def _race(self, **settings: Any) -> Iterator[Drawing | None]:
         contest = self._contest(**settings)
-
-        def picture() -> Figure:
-            return contest_figure(contest.results(), contest.steps)
-
+        picture = functools.partial(contest_figure, contest)
         yield picture
         if not contest.contenders:
             raise ValueError("Add a contender.")

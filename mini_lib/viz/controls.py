@@ -2,14 +2,16 @@
 
 import dataclasses
 import html
+import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ipywidgets
 import traitlets
 
 Options = Iterable[Any] | Mapping[str, Any]
+Pairs = Sequence[tuple[str, Any]]  # each option after its label
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,33 +31,30 @@ def describe(controls: Mapping[str, Control], settings: Mapping[str, Any]) -> di
     {'Cap on delay': ['none'], 'fast': ['yes']}
     """
     described: dict[str, list[str]] = {}
-    for name, value in settings.items():
-        control = controls.get(name, Control(None, None))
-        options = [pair for pair in getattr(control.field, "options", ()) if isinstance(pair, tuple)]
-        several = isinstance(value, tuple | list) and all(value != option for _, option in options)
+    for name, control in controls.items():
         label = control.label if control.label and control.label not in described else name
-        described[label] = [_in_words(item, options) for item in (value if several else [value])]
+        described[label] = _in_words(settings[name], getattr(control.field, "options", ()))
     return described
 
 
-def _in_words(value: Any, options: list[tuple[str, Any]]) -> str:
+def _in_words(value: Any, options: Pairs) -> list[str]:
     for label, option in options:
         if option is value or option == value:
-            return label
+            return [label]
+    if isinstance(value, tuple):
+        return [words for item in value for words in _in_words(item, options)]
     if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:.12g}" if isinstance(value, float) else str(value)
+        return ["yes" if value else "no"]
+    return [f"{value:.12g}" if isinstance(value, float) else str(value)]
 
 
 def slider(label: str, value: float, low: float, high: float, step: float = 1) -> Control:
     """A slider for a number from `low` to `high`. Its value is an int if all four numbers are."""
     if not low <= value <= high:
         raise ValueError(f"value must lie between low={low} and high={high}, not at {value}.")
-    if all(isinstance(number, int) for number in (value, low, high, step)):
-        return _labelled(label, ipywidgets.IntSlider(value=value, min=low, max=high, step=step))
+    kind = ipywidgets.IntSlider if isinstance(value + low + high + step, int) else ipywidgets.FloatSlider
     decimals = len(f"{step:f}".rstrip("0").partition(".")[2])
-    field = ipywidgets.FloatSlider(value=value, min=low, max=high, step=step, readout_format=f".{decimals}f")
-    return _labelled(label, field)
+    return _labelled(label, kind(value, min=low, max=high, step=step, readout_format=f".{decimals}f"))
 
 
 def log_slider(label: str, value: float, low: float, high: float) -> Control:
@@ -68,19 +67,18 @@ def log_slider(label: str, value: float, low: float, high: float) -> Control:
         raise ValueError(f"value must lie between low={low} and high={high}, above 0, not at {value}.")
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     stops = {float(f"{digits}e{power}") for power in powers for digits in (1, 1.5, 2, 3, 5, 7)}
-    inside = sorted(stop for stop in stops | {low, value, high} if low <= stop <= high)
-    return option_slider(label, {f"{stop:g}": stop for stop in inside}, value)
+    stops |= {low, value, high}
+    return option_slider(label, {f"{stop:g}": stop for stop in sorted(stops) if low <= stop <= high}, value)
 
 
 def option_slider(label: str, options: Options, value: Any) -> Control:
     """A slider over ordered options, such as 1, 2, 4 and 8. A mapping gives each value its own label."""
     # The slider's own read-out can be typed in, and ignores what is typed. So a plain label takes its place.
     pairs = _pairs(options)
-    field = ipywidgets.SelectionSlider(options=pairs, value=value, readout=False)
+    field = ipywidgets.SelectionSlider(options=pairs, value=value, readout=False, layout={"flex": "1 1 auto"})
     readout = ipywidgets.Label(layout={"flex": "none", "min_width": "56px"})
     # The slider's `label` is empty while it stays on its first option, so the read-out follows the index.
     traitlets.dlink((field, "index"), (readout, "value"), lambda index: pairs[index][0])
-    field.layout.flex = "1 1 auto"
     return _labelled(label, field, row=ipywidgets.HBox([field, readout]))
 
 
@@ -98,19 +96,18 @@ def multi_choice(label: str, options: Options, value: Iterable[Any] = ()) -> Con
 def toggle(label: str, value: bool = False) -> Control:
     """A single checkbox."""
     field = _checkbox(label, value)
-    layout = {"flex": "0 1 auto", "margin": "0 16px 4px 0", "align_self": "flex-end"}
-    return Control(field, ipywidgets.Box([field], layout=layout), label)
+    return Control(field, ipywidgets.Box([field], layout={"margin": "0 16px 4px 0"}), label)
 
 
 def text(label: str, value: str = "", rows: int = 1) -> Control:
     """A text field, of one line or several."""
-    field = ipywidgets.Text(value=value) if rows == 1 else ipywidgets.Textarea(value=value, rows=rows)
+    field = ipywidgets.Text(value) if rows == 1 else ipywidgets.Textarea(value, rows=rows)
     return _labelled(label, field, wide=rows > 1)
 
 
-def button(label: str, action: Callable[[], object], **options: Any) -> Any:
+def button(label: str, action: Callable[[], object], width: str = "80px", style: str = "") -> Any:
     """A button that calls `action`. It is a plain ipywidget, since it holds no setting."""
-    made = ipywidgets.Button(description=label, layout={"width": "80px"}, **options)
+    made = ipywidgets.Button(description=label, button_style=style, layout={"width": width})
     made.on_click(lambda _button: action())
     return made
 
@@ -120,12 +117,10 @@ class Checkboxes(ipywidgets.Box):
 
     value = traitlets.Tuple()
 
-    def __init__(self, options: list[tuple[str, Any]], value: tuple[Any, ...]) -> None:
-        self.options = options
-        self.choices = [option for _, option in options]
-        unknown = [chosen for chosen in value if chosen not in self.choices]
-        if unknown:
-            raise ValueError(f"value must be drawn from the options {self.choices}, unlike {unknown}.")
+    def __init__(self, options: Pairs, value: tuple[Any, ...]) -> None:
+        self.options, self.choices = options, [option for _, option in options]
+        if any(chosen not in self.choices for chosen in value):
+            raise ValueError(f"value must be drawn from the options {self.choices}, unlike {value}.")
         boxes = [_checkbox(label, option in value) for label, option in options]
         super().__init__(boxes, layout={"flex_flow": "row wrap"})
         for box in boxes:
@@ -133,16 +128,15 @@ class Checkboxes(ipywidgets.Box):
         self._collect()
 
     def _collect(self, _change: object = None) -> None:
-        ticks = zip(self.choices, self.children, strict=True)
-        self.value = tuple(option for option, box in ticks if box.value)
+        self.value = tuple(itertools.compress(self.choices, (box.value for box in self.children)))
 
 
 def _checkbox(label: str, value: bool) -> Any:
     layout = {"width": "auto", "margin": "2px 14px 2px 2px"}
-    return ipywidgets.Checkbox(value=value, description=label, indent=False, layout=layout)
+    return ipywidgets.Checkbox(value, description=label, indent=False, layout=layout)
 
 
-def _pairs(options: Options) -> list[tuple[str, Any]]:
+def _pairs(options: Options) -> Pairs:
     if isinstance(options, Mapping):
         return list(options.items())
     return [(str(option), option) for option in options]
@@ -153,9 +147,5 @@ def _labelled(label: str, field: Any, wide: bool = False, row: Any = None) -> Co
     # A field's own description has a fixed width that cuts a long label off, so the label goes above.
     heading = ipywidgets.HTML(f'<div style="line-height: 1.3">{html.escape(label)}</div>')
     field.layout.width = "auto"
-    layout = {
-        "flex": "1 1 100%" if wide else "0 1 210px",
-        "margin": "0 16px 4px 0",
-        "justify_content": "flex-end",
-    }
+    layout = {"flex": "1 1 100%" if wide else "0 1 210px", "margin": "0 16px 4px 0"}
     return Control(field, ipywidgets.VBox([heading, row or field], layout=layout), label)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
-from matplotlib.lines import Line2D
 from matplotlib.patches import Polygon
 from matplotlib.ticker import FuncFormatter, LogLocator
 
@@ -54,49 +53,49 @@ def curves_figure(results: Sequence[ContenderResult], steps: int) -> CourseFigur
     Each line is the mean over a configuration's seeds, in a band that shows their range.
     """
     legend_height = 0.22 * math.ceil(len(results) / 2)
-    figure, axes = new_figure(
+    figure, _ = new_figure(
         2,
         2,
         size=(8, 4.9 + legend_height),
         margins=(0.8, 0.2, 0.5, 0.25 + legend_height),
         spacing=(0.32, 0.32),
     )
-    (loss, gap), (tested, timed) = axes
+    loss, gap, tested, timed = figure.axes
     metric = results[0].metric if results else ACCURACY
-    colours, handles, longest = colours_of([result.contender for result in results]), [], 1.0
+    colours, longest = colours_of([result.contender for result in results]), 1.0
     for position, (result, colour) in enumerate(zip(results, colours, strict=True)):
         dashes = DASHES[colours[:position].count(colour) % len(DASHES)]
-        style: dict[str, Any] = {"color": colour, "linestyle": dashes, "marker": ".", "markersize": 4}
-        style["gid"] = result.name
-        handles.append(Line2D([], [], label=literal(_label(result)), **style))
+        style = {"color": colour, "linestyle": dashes, "marker": ".", "markersize": 4, "gid": result.name}
         seeds = result.runs
+        updates = max((run.steps for run in seeds), key=len, default=())
+        times: list[float] = []
         if seeds:
-            scored = max((run.steps for run in seeds), key=len)
-            *times, end = times_of(seeds[0], [*scored, seeds[0].settings.steps])
+            *times, end = times_of(seeds[0], [*updates, seeds[0].settings.steps])
             longest = max(longest, end)
-            band(loss, scored, [_mean_losses(run) for run in seeds], style)
-            band(gap, scored, [[size or math.nan for size in run.gaps] for run in seeds], style)
-            band(tested, scored, list(map(metric.curve, seeds)), style)
-            band(timed, times, list(map(metric.curve, seeds)), style)
+        band(loss, updates, map(_mean_losses, seeds), style)
+        band(gap, updates, ([size or math.nan for size in run.gaps] for run in seeds), style)
+        band(tested, updates, map(metric.curve, seeds), style)
+        band(timed, times, map(metric.curve, seeds), style)
 
-    runs = [run for result in results for run in result.runs]
-    loss.set(xlabel="update", ylabel="training loss", xlim=(0, steps))
-    gap.set(xlabel="update", ylabel="gap on stage 0 (RMS)", xlim=(0, steps))
-    tested.set(xlabel="update", ylabel=f"test {metric.name}", xlim=(0, steps))
-    timed.set(xlabel="pipeline time (simulated)", ylabel=f"test {metric.name}", xlim=(0, longest))
-    curves = list(map(metric.curve, runs))
-    for panel in (tested, timed):
-        if metric is ACCURACY:
-            panel.set_ylim(0, 10 + 10 * max((max(curve) // 10 for curve in curves if curve), default=8))
-        else:
-            fit_to_losses(panel, curves)
-    fit_to_losses(loss, list(map(_mean_losses, runs)))
-    log_scale(gap, (size for run in runs for size in run.gaps), ceiling=1)
-    for panel in axes.flat:
+    score = f"test {metric.name}"
+    for panel, label in zip(
+        figure.axes, ["training loss", "gap on stage 0 (RMS)", score, score], strict=True
+    ):
+        panel.set(xlabel="update", ylabel=label, xlim=(0, steps))
         panel.locator_params("x", nbins=3)  # ticks are most of the cost of drawing
         pin_labels(panel, left=0.55)
-        panel.set_title("", y=1)
-    figure.legend(handles=handles, loc="upper center", ncols=2, frameon=False, fontsize=9)
+    timed.set(xlabel="pipeline time (simulated)", xlim=(0, longest))
+    runs = [run for result in results for run in result.runs]
+    scores = list(map(metric.curve, runs))
+    for panel in (tested, timed):
+        if metric is ACCURACY:
+            panel.set_ylim(0, 10 + max(itertools.chain(*scores), default=80) // 10 * 10)
+        else:
+            fit_to_losses(panel, scores)
+    fit_to_losses(loss, list(map(_mean_losses, runs)))
+    log_scale(gap, (size for run in runs for size in run.gaps), ceiling=1)
+    labels = [literal(_label(result)) for result in results]
+    figure.legend(loss.lines, labels, loc="upper center", ncols=2, frameon=False, fontsize=9)
     figure.numbers = lambda: _numbers(results)
     return figure
 
@@ -117,19 +116,18 @@ def _label(result: ContenderResult) -> str:
     return f"{name}: {np.mean(result.scores):{result.metric.digits}}{result.metric.unit}"
 
 
-def band(axes: Axes, x: Sequence[float], seeds: Sequence[Sequence[float]], style: dict[str, Any]) -> None:
-    """Plot the mean of the seeds' curves, and shade their range."""
-    padded = np.array([[*values, *[math.nan] * (len(x) - len(values))] for values in seeds])
-    finite = np.isfinite(padded)  # a seed that has diverged drops out
-    curves, any_finite = np.where(finite, padded.clip(max=FAR), np.nan), finite.any(0)
-    curves, x = curves[:, any_finite], np.array(x)[any_finite].tolist()
-    axes.plot(x, np.nanmean(curves, 0), **style)
-    if len(seeds) > 1 and x:  # `fill_between` is much slower
-        outline = [
-            *zip(x, np.nanmin(curves, 0), strict=True),
-            *zip(x[::-1], np.nanmax(curves, 0)[::-1], strict=True),
-        ]
-        axes.add_artist(Polygon(outline, color=style["color"], alpha=0.18, linewidth=0))
+def band(axes: Axes, x: Sequence[float], seeds: Iterable[Sequence[float]], style: dict[str, Any]) -> None:
+    """Plot the mean of the seeds' curves, and shade their range. A seed that has diverged drops out."""
+    means, lows, highs = [], [], []
+    for position, values in zip(x, itertools.zip_longest(*seeds, fillvalue=math.nan), strict=True):
+        finite = [min(value, FAR) for value in values if math.isfinite(value)]
+        if finite:
+            means.append((position, sum(finite) / len(finite)))
+            lows.append((position, min(finite)))
+            highs.append((position, max(finite)))
+    axes.plot(*np.reshape(means, (-1, 2)).T, **style)
+    if means:  # `fill_between` is much slower
+        axes.add_artist(Polygon(lows + highs[::-1], color=style["color"], alpha=0.18, linewidth=0))
 
 
 def fit_to_losses(axes: Axes, runs: Sequence[Sequence[float]]) -> None:
@@ -145,7 +143,7 @@ def log_scale(axes: Axes, values: Iterable[float], ceiling: float) -> None:
     shown = [value for value in values if 0 < value <= ceiling] or [ceiling / 100, ceiling / 2]
     low, high = min(shown) / 1.5, max(shown) * 1.5
     axes.set_ylim(low, high)
-    axes.set_yscale("log")
+    axes.set_yscale("log", nonpositive="mask")
     axes.minorticks_off()
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=5))
     axes.yaxis.set_major_formatter(FuncFormatter(_short))
@@ -166,8 +164,7 @@ def _numbers(results: Sequence[ContenderResult]) -> Rows:
     """The rows that Save writes: every point of every seed's curves, and then the tuning trials."""
     points, trials = [], []
     for result in results:
-        name, settings = {"contender": result.name}, settings_of(result)
-        metric = result.metric
+        name, settings, metric = {"contender": result.name}, settings_of(result), result.metric
         for run in result.runs:
             # A run that has diverged ends on the score that the table gives it.
             curve = [*metric.curve(run)[:-1], metric.final(run)] if run.steps else []

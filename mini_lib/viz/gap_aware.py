@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from matplotlib.figure import Figure
 
@@ -35,40 +36,31 @@ def remedies_widget(
     if contenders is None:
         contenders = SGD_THREE_WAYS
         if task:
-            methods = [contender.remedy for contender in contenders]
-            contenders = [Contender("sgd", method, stages=min(8, task.layers)) for method in methods]
+            contenders = [Contender("sgd", usual.remedy, stages=min(8, task.layers)) for usual in contenders]
     return ContestWidget(contenders, device, task)
 
 
 def comparison_figure(runs: Sequence[Progress], microbatches: int = 8) -> Figure:
-    """The widget's curves, for runs from `train` or `sweep`. Synchronous ones are timed with `microbatches`."""
+    """The widget's curves, for runs from `train` or `sweep`. Synchronous ones are timed with `microbatches`.
+
+    Runs that differ only in their seed share a line. A seed that comes a second time starts another line.
+    """
     if not runs:
         raise ValueError("runs is empty. Pass what `train` or `sweep` returned.")
-    results = results_of(runs)
-    for position, result in enumerate(results):
-        if result.contender.remedy == "synchronous":  # micro-batches change its time, and not its result
-            timed = [
-                replace(run, settings=replace(run.settings, microbatches=microbatches)) for run in result.runs
-            ]
-            results[position] = replace(result, runs=timed)
-    return curves_figure(results, max(run.settings.steps for run in runs))
-
-
-def results_of(runs: Sequence[Progress]) -> list[ContenderResult]:
-    """Group the runs that differ only in their seed. A seed that comes a second time starts another group."""
     seen: Counter[Settings] = Counter()
     groups: dict[tuple[Settings, int], list[Progress]] = defaultdict(list)
     for run in runs:
-        seen[run.settings] += 1
-        groups[replace(run.settings, seed=0), seen[run.settings]].append(run)
+        settings = run.settings
+        if settings.method == "synchronous":  # micro-batches change its time, and not its result
+            run = replace(run, settings=replace(settings, microbatches=microbatches))
+        seen[settings] += 1
+        groups[replace(settings, seed=0), seen[settings]].append(run)
     contenders = [
         Contender(
             shared.optimizer, shared.method, shared.rate, shared.momentum, shared.stages, shared.microbatches
         )
         for shared, _ in groups
     ]
-    has_accuracy = not any(math.isnan(accuracy) for run in runs for accuracy in run.accuracies)
-    return [
-        ContenderResult(contender, name, seeds, metric=ACCURACY if has_accuracy else LOSS)
-        for contender, name, seeds in zip(contenders, names_of(contenders), groups.values(), strict=True)
-    ]
+    metric = LOSS if any(math.isnan(accuracy) for run in runs for accuracy in run.accuracies) else ACCURACY
+    results = map(partial(ContenderResult, metric=metric), contenders, names_of(contenders), groups.values())
+    return curves_figure(list(results), max(run.settings.steps for run in runs))

@@ -26,34 +26,30 @@ class Output:
 
     def __init__(self, model_id: str) -> None:
         self._model_id, self._name, self._shown = model_id, f"mini-lib-{model_id}", False
-        self._parts: list[tuple[bytes, str]] = []
-
-    @property
-    def style(self) -> str:
-        """The style sheet that the live view holds. It hides the static copy."""
-        return f"<style>{STYLE_SHEET.read_text(encoding='utf-8')}.{self._name} {{ display: none }}</style>"
-
-    def show(self, text: str = "<widget>", metadata: Mapping[str, Any] | None = None) -> None:
-        view = {"version_major": 2, "version_minor": 0, "model_id": self._model_id}
-        display({WIDGET_VIEW: view, "text/plain": text}, raw=True, metadata=metadata)
-        display(self._copy(), raw=True, display_id=self._name)
-        self._shown = True
+        # The style sheet that the live view holds. It hides the static copy.
+        self.style = (
+            f"<style>{STYLE_SHEET.read_text(encoding='utf-8')}.{self._name} {{ display: none }}</style>"
+        )
 
     def keep(self, parts: Iterable[tuple[bytes, str]]) -> None:
-        """Replace the static copy with these pictures, each with the HTML of its table."""
-        self._parts = list(parts)
-        if self._shown:
-            update_display(self._copy(), raw=True, display_id=self._name)
-
-    def _copy(self) -> dict[str, str]:
+        """Make the static copy from these pictures, each with the HTML of its table."""
         body = "".join(
             f'<img src="data:image/png;base64,{base64.b64encode(png).decode()}" alt="A widget\'s result">{table}'
-            for png, table in self._parts
+            for png, table in parts
         )
-        return {
+        self._copy = {
             "text/html": f'<div class="mini-lib-kept {self._name}">{body}{HINT}</div>{readout_script()}',
             "text/plain": "<the widget's last result>",
         }
+        if self._shown:
+            update_display(self._copy, raw=True, display_id=self._name)
+
+    def show(self, text: str, metadata: Mapping[str, Any] | None = None) -> None:
+        """Display the live view, with `text` in its place where none can be shown, and then what `keep` has made."""
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._model_id}
+        display({WIDGET_VIEW: view, "text/plain": text}, raw=True, metadata=metadata)
+        display(self._copy, raw=True, display_id=self._name)
+        self._shown = True
 
 
 def drop_dead_views(notebook: MutableMapping[str, Any]) -> None:

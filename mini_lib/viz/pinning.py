@@ -1,175 +1,110 @@
-"""Draw a pinned result and the latest on the same scales, and leave both figures as they were."""
+"""Draw a pinned result and the latest on the same scales, and leave both figures as they were.
 
-import contextlib
-import dataclasses
-from collections import defaultdict
-from collections.abc import Hashable
-from typing import Any
+Each function that changes a figure tells an `ExitStack`, called `undo`, how to change it back.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, Ticker
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FixedLocator, ScalarFormatter
 
 from mini_lib.viz.result import Result
-from mini_lib.viz.series import name_of
+from mini_lib.viz.series import name_of, tick_names
 from mini_lib.viz.style import to_png
 
 MOST_FAINT_LINES = 8  # in a panel; more would hide the latest
-FAINT = 0.25
-
-Limits = tuple[float, float]
 
 
-class Pin:
-    """A result that is kept in view, to be compared with later ones."""
-
-    def __init__(self, result: Result) -> None:
-        self.result = result
-        self._drawn: tuple[list[Limits], bytes] | None = None
-
-    def beside(self, latest: Result) -> tuple[bytes, bytes]:
-        """Draw the latest result and the pinned one on shared scales. The latter is redrawn only if they change."""
-        old, new = _scales(self.result.figure), _scales(latest.figure)
-        shared = [key for key in old if key in new and old[key][0].agrees_with(new[key][0])]
-        with contextlib.ExitStack() as undo:
-            for key in shared:
-                _share(old[key] + new[key], undo)
-            limits = [scale.limits_now for scales in old.values() for scale in scales]
-            if self._drawn is None or self._drawn[0] != limits:
-                self._drawn = limits, to_png(self.result.figure, ["PINNED", *self.result.caption])
-            faint = _overlay(_panels(old, shared), _panels(new, shared), undo)
-            caption = [*latest.caption, *["Faint: the pinned result"] * faint]
-            return to_png(latest.figure, caption), self._drawn[1]
-
-
-@dataclasses.dataclass
-class _Scale:
-    """An axis of a panel, or the range of an image's colours."""
-
-    owner: Axis | AxesImage
-    kind: tuple[str, str]  # such as ("y", "log")
-    label: str
-
-    def __post_init__(self) -> None:
-        self.limits = self.limits_now
-
-    @property
-    def limits_now(self) -> Limits:
-        if isinstance(self.owner, AxesImage):
-            return self.owner.get_clim()
-        return getattr(self.owner.axes, f"get_{self.kind[0]}lim")()
-
-    def set_limits(self, limits: Limits) -> None:
-        if isinstance(self.owner, AxesImage):
-            self.owner.set_clim(limits)
-        else:
-            getattr(self.owner.axes, f"set_{self.kind[0]}lim")(limits, auto=None)
-
-    @property
-    def fixed_ticks(self) -> Any:
-        """The axis's locator and formatter, if its ticks were set by hand and so do not follow its limits."""
-        ticks = getattr(self.owner, "major", None)
-        return ticks if ticks and isinstance(ticks.locator, FixedLocator) else None
-
-    @property
-    def names(self) -> dict[float, str]:
-        """The labels of ticks that were named by hand, by their position."""
-        ticks = self.fixed_ticks
-        if not ticks or isinstance(ticks.formatter, ScalarFormatter):
-            return {}
-        return dict(zip(ticks.locator(), ticks.formatter.format_ticks(ticks.locator()), strict=True))
-
-    def agrees_with(self, other: "_Scale") -> bool:
-        """Whether a position means the same on both scales. An axis that runs downwards lists rows, and never does."""
-        other_names = other.names
-        rising = all(low < high for low, high in (self.limits, other.limits))
-        return rising and all(
-            other_names.get(position, name) == name for position, name in self.names.items()
+def draw_together(latest: Result, pinned: Result) -> tuple[bytes, bytes]:
+    """The PNGs of both results, on shared scales. The latest one also shows the pinned curves, faintly."""
+    old, new = _quantities(pinned.figure), _quantities(latest.figure)
+    with ExitStack() as undo:
+        for shared in set(old.values()).intersection(new.values()):
+            _share_limits([axis for axis, quantity in (old | new).items() if quantity == shared], undo)
+        note = []
+        for source, target in zip(pinned.figure.axes, latest.figure.axes, strict=False):
+            for images in zip(source.images, target.images, strict=False):
+                _share_colours(*images, undo)
+            if old[source.xaxis] == new[target.xaxis] and old[source.yaxis] == new[target.yaxis]:
+                for line in _curves_to_copy(source, target):
+                    undo.callback(_draw_faintly(line, target).remove)
+                    note = ["Faint: the pinned result"]
+        return to_png(latest.figure, latest.caption + note), to_png(
+            pinned.figure, ["PINNED", *pinned.caption]
         )
 
 
-def _scales(figure: Figure) -> dict[Hashable, list[_Scale]]:
-    """The figure's scales, under keys that name the same quantity in another figure of the same widget."""
-    found = []
-    for axes in figure.axes:
-        if axes.get_label() != "<colorbar>":
-            found.append(_Scale(axes.xaxis, ("x", axes.get_xscale()), axes.get_xlabel()))
-            found.append(_Scale(axes.yaxis, ("y", axes.get_yscale()), axes.get_ylabel()))
-            coloured = (image for image in axes.images if image.norm.scaled())
-            found += [_Scale(image, ("colour", type(image.norm).__name__), "") for image in coloured]
+def _quantities(figure: Figure) -> dict[Axis, object]:
+    """For each axis of the figure, a key that is equal for all axes on which a position means the same."""
+    every_axis = [axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)]
     # In a grid only the outer panels are labelled. The inner ones have the same limits.
-    labels = {(scale.kind, scale.limits): scale.label for scale in found if scale.label}
-    ranges: dict[Hashable, list[Limits]] = defaultdict(list)
-    keyed: dict[Hashable, list[_Scale]] = defaultdict(list)
-    for position, scale in enumerate(found):
-        label = scale.label or labels.get((scale.kind, scale.limits), "")
+    labels: dict[object, object] = {
+        _range(axis): axis.get_label_text() for axis in every_axis if axis.get_label_text()
+    }
+    quantities: dict[Axis, object] = {}
+    for position, axis in enumerate(every_axis):
         # With no label to go by, only the same position in the same layout is the same quantity.
-        name = (
-            (scale.kind, label) if label or scale.kind[0] == "colour" else (scale.kind, position, len(found))
-        )
-        if scale.limits not in ranges[name]:
-            ranges[name].append(scale.limits)
-        keyed[name, ranges[name].index(scale.limits)].append(scale)
-    return keyed
+        label = axis.get_label_text() or labels.get(_range(axis), (position, len(every_axis)))
+        # An axis that runs downwards lists items, such as workers. A colour bar follows its image.
+        if axis.get_inverted() or axis.axes.get_label() == "<colorbar>":
+            quantities[axis] = axis
+        else:
+            quantities[axis] = type(axis), axis.get_scale(), label, *tick_names(axis).items()
+    return quantities
 
 
-def _share(scales: list[_Scale], undo: contextlib.ExitStack) -> None:
-    """Give all the scales the limits that cover them all. `undo` puts their own back."""
-    limits = min(scale.limits[0] for scale in scales), max(scale.limits[1] for scale in scales)
-    widest = max(scales, key=lambda scale: scale.limits[1] - scale.limits[0]).fixed_ticks
-    for scale in scales:
-        if scale.limits != limits:
-            undo.callback(scale.set_limits, scale.limits)
-            scale.set_limits(limits)
-            # Ticks that were chosen for a short range would crowd into a corner of a long one.
-            ticks = scale.fixed_ticks
-            if widest and ticks:
-                for part in ("locator", "formatter"):
-                    undo.callback(setattr, ticks, part, getattr(ticks, part))
-                    setattr(ticks, part, getattr(widest, part))
+def _range(axis: Axis) -> object:
+    return type(axis), *axis.get_view_interval()
 
 
-def _panels(scales: dict[Hashable, list[_Scale]], shared: list[Hashable]) -> dict[Hashable, list[Axes]]:
-    """The panels whose x and y axes are both shared, grouped by the keys of those two axes."""
-    keys: dict[Any, list[Hashable]] = defaultdict(list)
-    for key in shared:
-        for scale in scales[key]:
-            if isinstance(scale.owner, Axis):
-                keys[scale.owner.axes].append(key)
-    panels: dict[Hashable, list[Axes]] = defaultdict(list)
-    for axes, axis_keys in keys.items():
-        if len(axis_keys) == 2:
-            panels[tuple(axis_keys)].append(axes)
-    return panels
+def _share_limits(group: list[Axis], undo: ExitStack) -> None:
+    """Widen each axis to the limits that cover them all."""
+    limits = np.array([axis.get_view_interval() for axis in group])
+    # Ticks that were chosen for a short range would crowd into a corner of a long one.
+    ticks = group[np.diff(limits).argmax()].major
+    for axis, (low, high) in zip(group, limits, strict=True):
+        undo.callback(_set_view, axis, low, high, axis.major)
+        _set_view(axis, limits.min(), limits.max(), ticks)
 
 
-def _overlay(
-    old: dict[Hashable, list[Axes]], new: dict[Hashable, list[Axes]], undo: contextlib.ExitStack
-) -> bool:
-    """Copy the pinned curves faintly into the latest result's panels. Returns whether there were any."""
-    pairs: list[tuple[Axes, Axes]] = []
-    for key, panels in old.items():
-        if len(panels) == len(new[key]):
-            pairs += zip(panels, new[key], strict=True)
-    copied = False
-    for source, target in pairs:
-        curves, drawn = _curves(source), [line.get_xydata() for line in _curves(target)]
-        for line in curves if len(curves) <= MOST_FAINT_LINES else ():
+def _set_view(axis: Axis, low: float, high: float, ticks: Ticker) -> None:
+    axis.set_view_interval(low, high, ignore=True)
+    axis.major = ticks
+
+
+def _share_colours(first: AxesImage, second: AxesImage, undo: ExitStack) -> None:
+    """Give two heat maps the colour range that covers them both, unless only one is logarithmic."""
+    limits = first.get_clim() + second.get_clim()
+    if type(first.norm) is type(second.norm) and None not in limits:
+        for image in (first, second):
+            undo.callback(image.set_clim, image.get_clim())
+            image.set_clim(min(limits), max(limits))
+
+
+def _curves_to_copy(source: Axes, target: Axes) -> Iterator[Line2D]:
+    """The curves of a pinned panel that the latest one does not have too."""
+    curves, drawn = _curves(source), [line.get_xydata() for line in _curves(target)]
+    if len(curves) <= MOST_FAINT_LINES:
+        for line in curves:
             if not any(np.array_equal(line.get_xydata(), points, equal_nan=True) for points in drawn):
-                faint = Line2D(*line.get_data())
-                faint.update_from(line)
-                faint.set(transform=target.transData, alpha=FAINT, zorder=1.5, markevery=line.get_markevery())
-                faint.set_label(f"{name_of(line, 'curve')} (pinned)")
-                faint.set_clip_path(target.patch)
-                undo.callback(target.add_artist(faint).remove)
-                copied = True
-    return copied
+                yield line
 
 
 def _curves(axes: Axes) -> list[Line2D]:
     """A panel's main lines: not the reference lines, and not those that are faint already."""
     return [line for line in axes.lines if line.get_transform() is axes.transData and not line.get_alpha()]
+
+
+def _draw_faintly(line: Line2D, axes: Axes) -> Artist:
+    """Add a faint copy of a pinned curve to `axes`, and return it."""
+    faint = Line2D(*line.get_data(), zorder=1.5, markevery=line.get_markevery())
+    faint.update_from(line)
+    label = f"{name_of(line, line.get_gid() or 'curve')} (pinned)"
+    faint.set(transform=axes.transData, clip_path=axes.patch, alpha=0.25, label=label)
+    return axes.add_artist(faint)

@@ -3,13 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from torch import nn
 
 from mini_lib.course.device import Device, pick_device
@@ -17,7 +20,7 @@ from mini_lib.course.policies import Policies, Row, compare_policies, few_rows, 
 from mini_lib.course.precision import FORMATS
 from mini_lib.course.readers_step import LossFn, training_copy
 from mini_lib.precision import TracedOp, best_half_dtype, native_half_dtypes
-from mini_lib.viz.bars import rectangles
+from mini_lib.viz.bars import corners_of
 from mini_lib.viz.controls import Control, choice
 from mini_lib.viz.series import add_series
 from mini_lib.viz.style import CourseFigure, Rows, dtype_colour, literal, new_figure
@@ -33,34 +36,33 @@ def policy_figure(policies: Policies) -> CourseFigure:
     labels = [_label(row) for row in rows]
     columns = {"CPU": [row.cpu for row in rows], policies.accelerator: [row.cuda for row in rows]}
     measured = list(columns)[: 1 + policies.cuda_measured]
+    height = max(len(rows), 1)
     room_for_labels = 0.3 + 0.062 * max(map(len, labels), default=0)  # inches
     figure, (table, *panels) = new_figure(
         1,
         1 + len(measured),
-        size=(8, 0.9 + 0.21 * max(len(rows), 1)),
+        size=(8, 0.9 + 0.21 * height),
         margins=(room_for_labels, 0.1, 0.35, 0.5),
         spacing=(0.08, 0),
-        grid=False,
-        width_ratios=[1] * 3 if policies.cuda_measured else (2, 3),
+        width_ratios=None if policies.cuda_measured else (2, 3),
     )
     for axes in figure.axes:  # the bars carry their values, and ticks are slow to draw
         axes.set_axis_off()
-        axes.set_ylim(max(len(rows), 1) - 0.5, -0.5)
-    for position, label in enumerate(labels):
-        table.text(-0.05, position, literal(label), ha="right", va="center", fontsize=8)
+        axes.set_ylim(height - 0.5, -0.5)
+    for y, label in enumerate(labels):
+        table.text(-0.05, y, label, ha="right", va="center", fontsize=8)
     for left, (name, column) in enumerate(columns.items()):
         heading = f"{name}\n({'measured' if name in measured else 'traced'})"
         table.text(left + 0.48, -0.6, heading, ha="center", va="bottom", fontsize=8)
-        _draw_dtypes(table, column, [(left, 0.96)] * len(rows))
+        _draw_dtypes(table, column, left, [0.96] * len(rows))
     table.set_xlim(0, 2)
-    errors = {name: [worst_error(ops) for ops in columns[name]] for name in measured}
-    widest = max([0.003, *(error for error in chain(*errors.values()) if error and error < math.inf)])
+    ops = policies.cpu + policies.cuda
+    widest = max([0.003, *(op.error for op in ops if op.error and op.error < math.inf)])
     for axes, name in zip(panels, measured, strict=True):
-        _draw_errors(axes, columns[name], errors[name], 100 * widest)
+        _draw_errors(axes, columns[name], 100 * widest)
         axes.text(0, -0.6, f"Error of the operation\non {name}", va="bottom", fontsize=8)
-    for position, dtype in enumerate(_dtypes(policies.cpu + policies.cuda)):
-        x, y = (room_for_labels + 0.95 * position) / 8, 0.12 / figure.get_figheight()
-        figure.text(x, y, f"\N{BLACK SQUARE} {dtype}", color=dtype_colour(dtype), fontsize=9, weight="bold")
+    handles = [Patch(color=dtype_colour(dtype), label=dtype) for dtype in _dtypes(ops)]
+    figure.legend(handles=handles, loc="lower center", ncols=4, frameon=False, fontsize=9, borderpad=0)
     figure.notes = _policy_notes(policies, rows)
     figure.numbers = functools.partial(_policy_numbers, policies)
     return figure
@@ -68,41 +70,50 @@ def policy_figure(policies: Policies) -> CourseFigure:
 
 def _label(row: Row) -> str:
     label, count = row.label.replace(".branch", ""), max(len(row.cpu), len(row.cuda))
-    label += f" \N{MULTIPLICATION SIGN}{count}" if count > 1 else ""
-    return label if len(label) <= LONGEST_LABEL else f"…{label[1 - LONGEST_LABEL :]}"
+    if count > 1:
+        label += f" \N{MULTIPLICATION SIGN}{count}"
+    return literal(label if len(label) <= LONGEST_LABEL else f"…{label[1 - LONGEST_LABEL :]}")
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _dtypes(ops: Sequence[TracedOp]) -> list[str]:
-    return sorted({str(op.outputs[0]).removeprefix("torch.") for op in ops})
+    return sorted({_name_of(op.outputs[0]) for op in ops})
 
 
-def _draw_dtypes(axes: Axes, column: list[list[TracedOp]], spans: list[tuple[float, float]]) -> None:
-    """Draw a box at (left, width) in each row, divided equally between the dtypes of that row's ops."""
+def _draw_dtypes(axes: Axes, column: list[list[TracedOp]], left: float, widths: list[float]) -> None:
+    """Draw a box of the given width in each row, divided equally between the dtypes of that row's ops."""
     boxes, names, errors = [], [], []
-    for y, (ops, (left, width)) in enumerate(zip(column, spans, strict=True)):
+    for y, ops in enumerate(column):
         dtypes, error = _dtypes(ops), worst_error(ops)
-        for part, dtype in enumerate(dtypes):
-            start, end = left + width * part / len(dtypes), left + width * (part + 1) / len(dtypes)
+        for start, end in pairwise(np.linspace(left, left + widths[y], len(dtypes) + 1)):
             boxes.append((start, y - 0.43, end, y + 0.43))
-            names.append(dtype)
-            errors.append(math.nan if error is None else 100 * error)
-    axes.add_collection(rectangles(boxes, facecolors=list(map(dtype_colour, names)), lw=0), autolim=False)
+            errors.append("none" if error is None else 100 * error)
+        names += dtypes
+    axes.add_collection(PolyCollection(corners_of(boxes), facecolors=list(map(dtype_colour, names))))
     add_series(axes, boxes, {"series": names, "error (%)": errors})
 
 
-def _draw_errors(axes: Axes, column: list[list[TracedOp]], errors: list[float | None], widest: float) -> None:
-    lengths = [min(100 * (error or 0), widest) for error in errors]
-    _draw_dtypes(axes, column, [(0, length) for length in lengths])
+def _draw_errors(axes: Axes, column: list[list[TracedOp]], widest: float) -> None:
+    """Draw a bar for each row's worst error, in percent. One that is not finite is `widest` long."""
+    lengths = []
+    for y, ops in enumerate(column):
+        error = worst_error(ops)
+        lengths.append(min(100 * (error or 0), widest))
+        if ops:
+            axes.text(lengths[y], y, f" {_error_text(error)}", va="center", fontsize=8)
+    _draw_dtypes(axes, column, 0, lengths)
     axes.set_xlim(0, 1.5 * widest)
-    for y, (ops, error, length) in enumerate(zip(column, errors, lengths, strict=True)):
-        if ops and (error is None or error > 1e-6):  # less is float32's own rounding
-            axes.text(length, y, f" {_error_text(error)}", va="center", fontsize=8)
 
 
 def _error_text(error: float | None) -> str:
     if error is None:
         return "random"
-    return "not finite" if error == math.inf else f"{100 * error:#.2g}%"
+    if error == math.inf:
+        return "not finite"
+    return f"{100 * error:#.2g}%" if error > 1e-6 else ""  # less is float32's own rounding
 
 
 def _policy_notes(policies: Policies, rows: list[Row]) -> list[str]:
@@ -125,7 +136,7 @@ def _policy_numbers(policies: Policies) -> Rows:
             "op": op.name,
             "device": device,
             "how": "measured" if device == "CPU" or policies.cuda_measured else "traced",
-            "dtype": _dtypes([op])[0],
+            "dtype": _name_of(op.outputs[0]),
             "error (%)": None if op.error is None else 100 * op.error,
         }
         for row in one_by_one(policies)
@@ -161,11 +172,9 @@ def show_policies(trace: Callable[..., Policies], device: torch.device, **contro
     def draw(dtype: str, **settings: str) -> Figure:
         figure = policy_figure(trace(FORMATS[dtype], **settings))
         if device.type == "cuda" and FORMATS[dtype] not in native_half_dtypes(device):
-            figure.notes = [
-                *figure.notes,
-                f"This GPU only emulates {dtype}, so it would not train faster in it.",
-            ]
+            note = f"This GPU only emulates {dtype}, so it would not train faster in it."
+            figure.notes = [*figure.notes, note]
         return figure
 
-    best = str(best_half_dtype(device)).removeprefix("torch.")
-    return Widget(draw, device, **controls, dtype=choice("Autocast to", list(FORMATS), best))
+    menu = choice("Autocast to", list(FORMATS), _name_of(best_half_dtype(device)))
+    return Widget(draw, device, **controls, dtype=menu)

@@ -5,18 +5,15 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, FuncFormatter
 from PIL.PngImagePlugin import PngInfo
 
-from mini_lib.viz.series import Series, label_of, plain, series_of
+from mini_lib.viz.series import Series, as_text, axis_labels, plain, series_of, tick_names
 
 STATIC = Path(__file__).with_name("static")
 CHUNK, VERSION = b"mlVa", 1  # docs/widgets.md describes the format
@@ -49,14 +46,14 @@ def _readable(axes: Axes) -> Iterator[dict[str, Any]]:
         if len(kept):
             left, bottom, right, top = corners[kept].clip(frame.min, frame.max).reshape(-1, 4).T
             boxes = np.column_stack([left, height - top, right, height - bottom]).round().astype(int)
-            yield {"boxes": boxes.tolist(), "columns": _columns(axes, series, kept.tolist())}
+            yield {"boxes": boxes.tolist(), "columns": list(_columns(axes, series, kept))}
 
 
 def _thinned(marks: np.ndarray, corners: np.ndarray) -> np.ndarray:
     """Choose which marks of a long series to keep.
 
     Boxes are taken at regular intervals. A curve is cut into stretches and keeps the highest and the lowest
-    point of stretch, so that no spike is lost.
+    point of each, so that no spike is lost.
     """
     if (corners[:, 0] != corners[:, 1])[marks].any():
         return marks[:: 1 + len(marks) // (MOST_BOXES + 1)]
@@ -67,35 +64,15 @@ def _thinned(marks: np.ndarray, corners: np.ndarray) -> np.ndarray:
     return np.unique([marks[0], *extremes, marks[-1]])
 
 
-def _columns(axes: Axes, series: Series, kept: list[int]) -> list[tuple[str, list[str]]]:
+def _columns(axes: Axes, series: Series, kept: np.ndarray) -> Iterator[tuple[str, list[str]]]:
     """The heading and the texts of each column. They use the axes' labels, and the ticks' names if they have any."""
-    across, up = label_of(axes.xaxis) or "x", label_of(axes.yaxis) or "y"
-    axis_of, headings = {across: axes.xaxis, up: axes.yaxis}, {"series": ""}
-    if "row" in series.columns and axes.images:
-        bar = axes.images[0].colorbar
-        unit = bar and (bar.ax.get_ylabel() or bar.ax.get_xlabel())
-        axis_of = {"column": axes.xaxis, "row": axes.yaxis}
+    across, up = axis_labels(axes)
+    headings, ticks = {"series": ""}, {across: tick_names(axes.xaxis), up: tick_names(axes.yaxis)}
+    for image in axes.images:
+        unit = image.colorbar and (image.colorbar.ax.get_ylabel() or image.colorbar.ax.get_xlabel())
         headings |= {"column": across, "row": up, "value": plain(unit or "value")}
-    columns = []
-    for heading, cells in series.columns.items():
-        shown = cells[kept].tolist() if isinstance(cells, np.ndarray) else [cells[mark] for mark in kept]
-        texts = {cell: _tick_name(axis_of.get(heading), cell) or _text(cell) for cell in set(shown)}
-        if heading != "series" or not UNNAMED.fullmatch(shown[0]):
-            columns.append((headings.get(heading, heading), [texts[cell] for cell in shown]))
-    return columns
-
-
-def _tick_name(axis: Axis | None, position: float) -> str:
-    """The name of the tick at `position`, if the ticks were named by hand, and otherwise ""."""
-    if axis and isinstance(axis.get_major_locator(), FixedLocator):
-        formatter = axis.get_major_formatter()
-        return plain(formatter(position, None)) if isinstance(formatter, FuncFormatter) else ""
-    return ""
-
-
-def _text(cell: Any) -> str:
-    if isinstance(cell, Integral) or not isinstance(cell, Real):
-        return str(cell)
-    if np.isnan(float(cell)):
-        return "none"
-    return f"{cell:,.0f}" if 1e3 <= abs(float(cell)) < 1e9 else f"{cell:.4g}"
+    for column, cells in series.columns.items():
+        heading, shown = headings.get(column, column), np.array(cells, dtype=object)[kept]
+        names = ticks.get(heading, {})
+        if heading or not UNNAMED.fullmatch(shown[0]):
+            yield heading, [names.get(cell) or as_text(cell) for cell in shown]

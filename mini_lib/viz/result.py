@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 
 from matplotlib.figure import Figure
 
+from mini_lib.viz.series import as_text
 from mini_lib.viz.style import Rows, to_png
 
 LONGEST_PHRASE = 110  # characters
@@ -51,11 +52,11 @@ class Result:
     @property
     def html(self) -> str:
         """The table and the notes."""
-        parts = [_table_html(self.table)] if self.table else []
-        parts += [f"<p>{html.escape(note)}</p>" for note in self.notes]
+        body = _table_html(self.table) if self.table else ""
+        for note in self.notes:
+            body += f"<p>{html.escape(note)}</p>"
         # The other two classes keep MathJax from reading what lies between dollar signs.
-        classes = "mini-lib-table tex2jax_ignore mathjax_ignore"
-        return f'<div class="{classes}">{"".join(parts)}</div>' if parts else ""
+        return body and f'<div class="mini-lib-table tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
 def headings_of(rows: Rows) -> list[str]:
@@ -65,16 +66,13 @@ def headings_of(rows: Rows) -> list[str]:
 
 def _table_html(rows: Rows) -> str:
     headings = headings_of(rows)
-    head = "".join(f"<th>{_cell(heading)}</th>" for heading in headings)
-    lines = ("".join(f"<td>{_cell(row.get(heading))}</td>" for heading in headings) for row in rows)
-    body = "".join(f"<tr>{line}</tr>" for line in lines)
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    body = "".join(_row_html("td", map(row.get, headings)) for row in rows)
+    return f"<table><thead>{_row_html('th', headings)}</thead><tbody>{body}</tbody></table>"
 
 
-def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
-    return "" if value is None else html.escape(str(value))
+def _row_html(tag: str, values: Iterable[object]) -> str:
+    cells = "".join(f"<{tag}>{html.escape(as_text(value))}</{tag}>" for value in values)
+    return f"<tr>{cells}</tr>"
 
 
 def _shortened(phrase: str) -> str:

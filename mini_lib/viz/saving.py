@@ -3,14 +3,13 @@
 import contextlib
 import csv
 import io
-import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, ImageOps
 
 from mini_lib.viz.result import Result, headings_of
 from mini_lib.viz.series import rows_of, series_of
@@ -24,17 +23,20 @@ NUMBER = re.compile(r"[+-]?\d+\.?\d*(e[+-]?\d+)?%?")
 
 def save_results(stem: Path, results: Mapping[str, Result], pictures: Sequence[bytes]) -> list[Path]:
     """Write the named results to `stem`-1.png and so on, with the first number that is free."""
-    files = {".png": _stacked(pictures), ".csv": _csv(results, "numbers")}
+    files = {
+        ".png": _stacked(pictures),
+        ".csv": _csv(results, lambda result: numbers_of(result.figure) or result.table),
+    }
     if any(result.table for result in results.values()):
-        files["-table.csv"] = _csv(results, "table")
+        files["-table.csv"] = _csv(results, lambda result: result.table)
     for name, result in results.items():
         files[".svg" if name == "latest" else f"-{name}.svg"] = _vector_figure(result)
     stem.parent.mkdir(parents=True, exist_ok=True)
-    numbers = itertools.count(1)
+    number = 1
     while True:
-        name = f"{stem.name}-{next(numbers)}"
         with contextlib.suppress(FileExistsError):
-            return _create({stem.parent / (name + ending): content for ending, content in files.items()})
+            return _create({Path(f"{stem}-{number}{ending}"): content for ending, content in files.items()})
+        number += 1
 
 
 def _create(files: Mapping[Path, bytes]) -> list[Path]:
@@ -50,10 +52,10 @@ def _create(files: Mapping[Path, bytes]) -> list[Path]:
 
 def _stacked(pictures: Sequence[bytes]) -> bytes:
     """One PNG with the pictures one below another."""
-    images = [Image.open(io.BytesIO(picture)) for picture in pictures]
-    *tops, height = itertools.accumulate((image.height for image in images), initial=0)
-    whole, png = Image.new("RGB", (max(image.width for image in images), height), "white"), io.BytesIO()
-    for image, top in zip(images, tops, strict=True):
+    whole, png = Image.new("RGB", (0, 0)), io.BytesIO()
+    for picture in pictures:
+        image, top = Image.open(io.BytesIO(picture)), whole.height
+        whole = ImageOps.expand(whole, (0, 0, max(0, image.width - whole.width), image.height), "white")
         whole.paste(image, (0, top))
     whole.save(png, "png")
     return png.getvalue()
@@ -66,30 +68,28 @@ def _vector_figure(result: Result) -> bytes:
     return svg.getvalue()
 
 
-def _csv(results: Mapping[str, Result], part: str) -> bytes:
-    """The results' "numbers" or their "table" as a CSV file.
+def _csv(results: Mapping[str, Result], rows_from: Callable[[Result], Rows]) -> bytes:
+    """A CSV file with some rows from each result.
 
     Every row ends with the settings that it came from, so that files can be joined and rows filtered.
     """
-    data: list[Mapping[str, object]] = []
-    origins: list[Mapping[str, object]] = []  # kept apart, so that their columns come last
+    bare_rows, rows = [], []
     for name, result in results.items():
-        rows = result.table if part == "table" else numbers_of(result.figure) or result.table
         origin = {
             "[format]": CSV_VERSION,
             "[result]": name,
             "[state]": result.state,
             "[device]": getattr(result.figure, "device", ""),
             **{f"[setting] {label}": "; ".join(items) for label, items in result.settings.items()},
+            "[notes]": " ".join(result.notes),
         }
-        for number, row in enumerate(rows or [{}]):
-            data.append(row)
-            origins.append(origin | {"[notes]": "" if number else " ".join(result.notes)})
-    text, headings = io.StringIO(), headings_of(data) + headings_of(origins)
-    writer = csv.writer(text)
-    writer.writerow(map(_cell, headings))
-    for row, source in zip(data, origins, strict=True):
-        writer.writerow(_cell(source.get(heading, row.get(heading))) for heading in headings)
+        for row in rows_from(result) or [{}]:
+            bare_rows.append(row)
+            rows.append({**row, **origin})
+            origin["[notes]"] = ""  # only the first row has them
+    text, headings = io.StringIO(), headings_of(bare_rows + rows)  # the results' own columns come first
+    for line in [headings, *(map(row.get, headings) for row in rows)]:
+        csv.writer(text).writerow(map(_cell, line))
     return text.getvalue().encode("utf-8-sig", "replace")  # without the mark, Excel guesses another encoding
 
 

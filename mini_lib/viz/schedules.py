@@ -9,8 +9,9 @@ from matplotlib.patches import Patch
 from mini_lib.course.schedules import activations_held, longest_delay
 from mini_lib.schedule import Event, Kind, Timeline
 from mini_lib.viz.bars import draw_stacks
+from mini_lib.viz.series import rows_of
 from mini_lib.viz.style import ACTION_COLOURS, INDIGO, MEMORY_COLOURS, literal, new_figure
-from mini_lib.viz.timeline import action_legend, draw_timeline, event_rows
+from mini_lib.viz.timeline import action_legend, draw_timeline, event_columns
 
 MOST_BOXES, ENLARGED_BOXES = 300, 48  # across a panel
 
@@ -23,20 +24,20 @@ def plot_schedules(timelines: Mapping[str, Timeline]) -> Figure:
     if not timelines:
         raise ValueError('timelines is empty. Pass at least one, as in {"GPipe": simulate(schedule)}.')
     longest = max(timeline.duration for timeline in timelines.values())
-    most_held = max(max(activations_held(timeline)) for timeline in timelines.values())
+    held = {name: activations_held(timeline) for name, timeline in timelines.items()}
     events = [event for timeline in timelines.values() for event in timeline.events]
     passes = (event.end - event.start for event in events if event.kind == Kind.FORWARD)
     shortest = min(filter(None, passes), default=longest)
     enlarged = len(timelines) == 1 and longest > MOST_BOXES * shortest
 
     rows = len(timelines) + enlarged
-    panel = min(0.2 + 0.28 * max(timeline.workers for timeline in timelines.values()), 3.2)  # in inches
-    gap, top, bottom = 0.62 + 0.2 * enlarged, 0.65, 0.55
+    panel = min(0.2 + 0.28 * max(map(len, held.values())), 3.2)  # in inches
+    gap = 0.82 if enlarged else 0.62
     figure, axes = new_figure(
         rows,
         2,
-        size=(9, rows * (panel + gap) - gap + top + bottom),
-        margins=(0.6, 0.1, bottom, top),
+        size=(9, 1.2 + rows * (panel + gap) - gap),
+        margins=(0.6, 0.1, 0.55, 0.65),
         spacing=(0.04, gap / panel),
         grid=False,
         squeeze=False,
@@ -46,10 +47,9 @@ def plot_schedules(timelines: Mapping[str, Timeline]) -> Figure:
         draw_timeline(left, timeline.events)
         left.set(xlim=(0, longest * 1.005), xlabel="")
         left.set_title(f"{literal(name)}: {_summary(timeline)}", loc="left", fontsize=11)
-        _draw_held(right, activations_held(timeline), most_held)
+        _draw_held(right, held[name], max(map(max, held.values())))
     left.set_xlabel("time (simulated)")
-    axes[0, 1].set_xlabel("activations held\n(micro-batches)", fontsize=9)
-    axes[0, 1].xaxis.set_label_position("top")  # underneath, the timeline's last tick would run into it
+    axes[0, 1].set_title("activations held\n(micro-batches)", fontsize=9)
     if enlarged:
         _draw_enlarged(left, axes[-1, 0], events, ENLARGED_BOXES * shortest)
         axes[-1, 1].remove()
@@ -60,7 +60,7 @@ def plot_schedules(timelines: Mapping[str, Timeline]) -> Figure:
     figure.numbers = lambda: [
         {"schedule": name, **row}
         for name, timeline in timelines.items()
-        for row in event_rows(timeline.events, unit="simulated")
+        for row in rows_of(event_columns(timeline.events, 1.0, "simulated"))
     ]
     return figure
 
@@ -87,11 +87,11 @@ def _draw_enlarged(whole: Axes, axes: Axes, events: list[Event], width: float) -
 
 
 def _draw_held(axes: Axes, held: list[float], most: float) -> None:
-    workers = range(len(held))
-    draw_stacks(
-        axes, {worker: {"activations": held[worker]} for worker in workers}, MEMORY_COLOURS, "micro-batches"
-    )
-    for worker in workers:
-        axes.text(held[worker] + 0.05 * most, worker, f"{held[worker]:g}", va="center_baseline", fontsize=9)
+    """Draw a bar for the activations that each worker holds."""
+    bars = {}
+    for worker, count in enumerate(held):
+        bars[worker] = {"activations": count}
+        axes.text(count + 0.05 * most, worker, f"{count:g}", va="center_baseline", fontsize=9)
+    draw_stacks(axes, bars, MEMORY_COLOURS, "micro-batches")
     axes.set(xlim=(0, 1.45 * most), ylim=(len(held) - 0.5, -0.5), xticks=[], yticks=[])
     axes.spines["bottom"].set_visible(False)

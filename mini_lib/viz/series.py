@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.container import BarContainer
 from matplotlib.image import AxesImage
+from matplotlib.ticker import FixedLocator, FuncFormatter
 from numpy.typing import ArrayLike
 
 
@@ -34,33 +36,64 @@ def add_series(axes: Axes, boxes: ArrayLike, columns: Mapping[str, Any]) -> None
 
 def series_of(axes: Axes) -> Iterator[Series]:
     """Yield the series of a panel's lines, bars and images, and those that `add_series` has attached."""
-    across, up = label_of(axes.xaxis) or "x", label_of(axes.yaxis) or "y"
-    if across == up:
-        across, up = f"{across} (x)", f"{up} (y)"
+    across, up = axis_labels(axes)
     for number, line in enumerate(axes.lines):
         if line.get_transform() is axes.transData:  # this leaves out reference lines
-            points = np.reshape(line.get_xydata(), (-1, 2))
-            names = [name_of(line, f"line {number}")] * len(points)
-            yield Series(
-                np.hstack([points, points]), {"series": names, across: points[:, 0], up: points[:, 1]}
-            )
-    for number, bars in enumerate(
-        container for container in axes.containers if isinstance(container, BarContainer)
-    ):
-        boxes = np.reshape([bar.get_bbox().extents for bar in bars], (-1, 4))
-        (x, y), lengths = (boxes[:, :2] + boxes[:, 2:]).T / 2, np.asarray(bars.datavalues)
-        x, y = (x, lengths) if bars.orientation == "vertical" else (lengths, y)
-        yield Series(boxes, {"series": [name_of(bars, f"bars {number}")] * len(boxes), across: x, up: y})
-    yield from map(_cells, axes.images if axes.axison else ())  # with no axes, it is a photograph
+            x, y = np.transpose(line.get_xydata())
+            name = name_of(line, line.get_gid() or f"line {number}")  # a gid names it outside the legend
+            yield _named(name, [x, y, x, y], {across: x, up: y})
+    for number, bars in enumerate(axes.containers):
+        if isinstance(bars, BarContainer):
+            edges = np.reshape([bar.get_bbox().extents for bar in bars], (-1, 4)).T
+            x, y = (edges[:2] + edges[2:]) / 2
+            columns = {across: x, up: y}
+            columns[up if bars.orientation == "vertical" else across] = bars.datavalues
+            yield _named(name_of(bars, f"bars {number}"), edges, columns)
+    for image in axes.images:
+        if axes.axison and len(image.get_shape()) == 2:  # any other is a photograph
+            yield _cells(image)
     yield from getattr(axes, "series", ())
 
 
-def label_of(axis: Axis) -> str:
-    """The label of an axis, or else of one that it is shared with, since often only the outer panel has it."""
-    letter = "x" if axis is axis.axes.xaxis else "y"
-    siblings = getattr(axis.axes, f"get_shared_{letter}_axes")().get_siblings(axis.axes)
-    labels = (plain(getattr(axes, f"get_{letter}label")()) for axes in (axis.axes, *siblings))
-    return next(filter(None, labels), "")
+def _cells(image: AxesImage) -> Series:
+    """The series of a heat map, with a mark for each cell."""
+    values: np.ndarray = np.ma.asarray(image.get_array(), float).filled(np.nan)
+    height, width = values.shape
+    rows, columns = np.indices(values.shape).reshape(2, -1)
+    left, right, start, end = image.get_extent()
+    if image.origin == "upper":
+        start, end = end, start
+    xs, ys = np.linspace(left, right, width + 1), np.linspace(start, end, height + 1)
+    edges = [xs[columns], ys[rows], xs[columns + 1], ys[rows + 1]]
+    return _named("image", edges, {"row": rows, "column": columns, "value": values.ravel()})
+
+
+def _named(name: str, edges: ArrayLike, columns: Mapping[str, Any]) -> Series:
+    """A series whose marks all have one name. `edges` holds their left, bottom, right and top edges."""
+    boxes = np.transpose(edges)
+    return Series(boxes, {"series": [name] * len(boxes), **columns})
+
+
+def axis_labels(axes: Axes) -> tuple[str, str]:
+    """Two different labels for a panel's x and y axes. Of panels that share an axis, often only one labels it."""
+    across = axes.get_xlabel() or max(map(Axes.get_xlabel, axes.get_shared_x_axes().get_siblings(axes)))
+    up = axes.get_ylabel() or max(map(Axes.get_ylabel, axes.get_shared_y_axes().get_siblings(axes)))
+    across, up = plain(across or "x"), plain(up or "y")
+    return (f"{across} (x)", f"{up} (y)") if across == up else (across, up)
+
+
+def tick_names(axis: Axis) -> dict[float, str]:
+    """The labels of an axis's ticks by their position, if they were named by hand."""
+    locator, formatter = axis.get_major_locator(), axis.get_major_formatter()
+    if isinstance(locator, FixedLocator) and isinstance(formatter, FuncFormatter):
+        return {position: plain(formatter(position)) for position in locator()}
+    return {}
+
+
+def name_of(artist: Artist | BarContainer, otherwise: str) -> str:
+    """The label of a line or of some bars, or `otherwise` if it has none. matplotlib's own start with "_"."""
+    label = str(artist.get_label() or "_")
+    return otherwise if label.startswith("_") else plain(label)
 
 
 def plain(label: object) -> str:
@@ -68,27 +101,12 @@ def plain(label: object) -> str:
     return str(label).lstrip("\N{ZERO WIDTH SPACE}").replace(r"\$", "$")
 
 
-def _cells(image: AxesImage) -> Series:
-    """The series of an image, with a mark for each cell."""
-    values: np.ndarray = np.ma.filled(np.ma.asarray(image.get_array(), float), np.nan)
-    rows, columns = np.indices(values.shape[:2]).reshape(2, -1)
-    left, right, bottom, top = image.get_extent()
-    xs = np.linspace(left, right, values.shape[1] + 1)
-    ys = np.linspace(*((bottom, top) if image.origin == "lower" else (top, bottom)), len(values) + 1)
-    boxes = np.column_stack([xs[columns], ys[rows], xs[columns + 1], ys[rows + 1]])
-    return Series(
-        boxes,
-        {"series": ["image"] * len(rows), "row": rows, "column": columns, "value": values[rows, columns]},
-    )
+def as_text(value: Any) -> str:
+    """Format a value for a table or for the pointer.
 
-
-def name_of(artist: Any, otherwise: str) -> str:
-    """The name of a line or of some bars: its label, else its gid, else `otherwise`.
-
-    The labels that matplotlib makes up start with an underscore. A gid names a line that is left out of the
-    legend.
+    >>> [as_text(value) for value in (1 / 3, 12345.6, 12345, None)]
+    ['0.3333', '12,346', '12345', '']
     """
-    label = str(artist.get_label() or "_")
-    if not label.startswith("_"):
-        return plain(label)
-    return artist.get_gid() or otherwise if hasattr(artist, "get_gid") else otherwise
+    if isinstance(value, float | np.floating):
+        return f"{value:,.0f}" if 1e3 <= abs(float(value)) < 1e12 else f"{value:.4g}"
+    return "" if value is None else str(value)

@@ -49,21 +49,20 @@ def gap_figure(seen: Sequence[Observation], stage: int, steps: int, gap_aware: b
         height_ratios=[3, 2, 3, 2, 5],
     )
     loss, delay, gap, penalty, cosine = panels
-    losses, delays, gaps, penalties, cosines = np.array(seen).reshape(-1, len(panels)).T.clip(-FAR, FAR)
-    penalty_label = "mean G" if gap_aware else "mean G\n(not applied)"
+    curves = np.reshape(seen, (-1, len(panels))).T.clip(-FAR, FAR)
     labels = [
         "training loss",
         "delay\n(updates)",
         "gap (RMS)",
-        penalty_label,
+        "mean G" if gap_aware else "mean G\n(not applied)",
         "cosine of the stale\nand fresh gradients",
     ]
-    curves = [losses, delays, np.where(gaps > 0, gaps, np.nan), penalties, cosines]
     for panel, label, curve in zip(panels, labels, curves, strict=True):
         panel.plot(curve, color=METHOD_COLOURS["Gap-Aware" if gap_aware else "stale"], linewidth=1)
         panel.set_ylabel(label, fontsize=9)
         pin_labels(panel, left=0.5)
-    fit_to_losses(loss, [losses.tolist()])
+    losses, _, gaps, penalties, cosines = curves
+    fit_to_losses(loss, [list(losses)])
     delay.set(ylim=(-0.5, MOST_STAGES), yticks=[0, MOST_STAGES - 1])
     log_scale(gap, gaps, ceiling=10)
     penalty.locator_params("y", nbins=2)
@@ -100,12 +99,15 @@ def watch_gaps(
 ) -> Iterator[Drawing]:
     """Train a stale pipeline, and yield the figure of one stage as it grows."""
     seen: list[Observation] = []
-    figure = partial(gap_figure, stage=stage, steps=GAP_STEPS, gap_aware=gap_aware)
-    yield partial(figure, ())
+
+    def picture() -> Figure:
+        return gap_figure(tuple(seen), stage, GAP_STEPS, gap_aware)
+
+    yield picture
     settings = Settings(optimizer, "stale", stages, lr, momentum, GAP_STEPS)
     for observation in follow_stage(settings, task, stage, gap_aware, max_delay_of(cap)):
         seen.append(observation)
-        yield partial(figure, tuple(seen))
+        yield picture
 
 
 def gap_view(

@@ -12,7 +12,6 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.figure import Figure
-from matplotlib.text import Text
 from numpy.typing import ArrayLike
 from PIL import Image
 
@@ -77,22 +76,6 @@ class CourseFigure(Figure):
             display({"text/html": readout_script(), "text/plain": ""}, raw=True)
 
 
-class CourseAxes(Axes):
-    """Axes with no box, few ticks and the course's colours."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.set_prop_cycle(color=PALETTE)
-        self.spines[["top", "right"]].set_visible(False)
-        self.set_axisbelow(True)
-        self.locator_params(nbins=6, steps=[1, 2, 5, 10])  # ticks are most of the cost of drawing
-
-    def set_title(self, label: str, *arguments: Any, **options: Any) -> Text:
-        # A title of a given height spares matplotlib from measuring all that lies under it.
-        options.setdefault("y", 1.0)
-        return super().set_title(label, *arguments, **options)
-
-
 def new_figure(
     rows: int = 1,
     columns: int = 1,
@@ -103,7 +86,7 @@ def new_figure(
     grid: bool = True,
     **subplot_options: Any,
 ) -> tuple[CourseFigure, Any]:
-    """A figure of `size` inches and its axes, like `plt.subplots`.
+    """A figure of `size` inches and its axes, like `plt.subplots`, with no box, few ticks and the course's colours.
 
     By default matplotlib makes room for every label, which doubles the time to draw. A figure that must
     follow a slider gives fixed `margins` instead: (left, right, bottom, top) in inches, with `spacing`
@@ -118,9 +101,13 @@ def new_figure(
         (left, right, bottom, top), (width, height) = margins, size
         figure.subplots_adjust(left / width, bottom / height, 1 - right / width, 1 - top / height, *spacing)
     FigureCanvasAgg(figure)
-    axes = figure.subplots(rows, columns, subplot_kw={"axes_class": CourseAxes}, **subplot_options)
-    for panel in figure.axes if grid else ():
-        panel.grid(color=PALE)
+    axes = figure.subplots(rows, columns, subplot_kw={"axisbelow": True}, **subplot_options)
+    for panel in figure.axes:
+        panel.set_prop_cycle(color=PALETTE)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.locator_params(nbins=6, steps=[1, 2, 5, 10])  # ticks are most of the cost of drawing
+        if grid:
+            panel.grid(color=PALE)
     return figure, axes
 
 
@@ -140,7 +127,7 @@ def pin_labels(axes: Axes, left: float) -> None:
 def to_png(figure: Figure, caption: Sequence[str] = ()) -> bytes:
     """The figure as a PNG, above its caption and its device. It is drawn once, where `savefig` would draw twice."""
     kind = StampingRenderer if caption else RendererAgg  # only a widget draws the same texts over and over
-    width, height = round(figure.bbox.width), round(figure.bbox.height)
+    width, height = map(round, figure.bbox.size)
     renderer = _renderer(kind, width, height, figure.dpi, threading.get_ident())
     renderer.clear()
     figure.draw(renderer)

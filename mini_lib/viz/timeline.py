@@ -1,33 +1,35 @@
 """Events as a picture: a row for each worker, and a box for each action."""
 
 import functools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
-from typing import Literal
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
 from matplotlib.collections import LineCollection, PathCollection
-from matplotlib.colors import to_hex, to_rgb
+from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Patch
 from matplotlib.path import Path
-from matplotlib.textpath import TextPath
+from matplotlib.textpath import TextPath, text_to_path
 from matplotlib.transforms import Affine2D
 
 from mini_lib.checks import check_choice
 from mini_lib.schedule import Event, Kind
-from mini_lib.viz.series import add_series, rows_of
-from mini_lib.viz.style import ACTION_COLOURS, INK, Rows, literal
+from mini_lib.viz.bars import corners_of
+from mini_lib.viz.series import add_series
+from mini_lib.viz.style import ACTION_COLOURS, INK, literal
 
 BOX_HEIGHT = 0.84  # of a row
-LABEL_SIZES = (9.0, 8.0, 7.0, 6.0)  # in points: a label takes the largest that fits, or is left out
+SMALLEST_LABEL, LARGEST_LABEL = 6, 9  # in points: a label takes the largest size that fits, or is left out
 MOST_ROW_NUMBERS = 8
 LEGEND_NAMES: dict[str, str] = {Kind.WEIGHT: "weight gradient", Kind.STEP: "update"}
 SAVED_FIELDS = ("replica", "worker", "stage", "batch", "microbatch", "version", "delay")
 
-Label = Literal["microbatch", "version"] | Callable[[Event], object] | None
+Label = str | Callable[[Event], object] | None
 
 
 def draw_timeline(
@@ -50,45 +52,33 @@ def draw_timeline(
     >>> draw_timeline(axes, events, unit="forward passes")
     >>> legend = figure.legend(handles=action_legend(events), loc="outside upper center", ncols=4)
     """
-    if label is not None and not callable(label):
+    if isinstance(label, str):
         check_choice("label", label, ("microbatch", "version"))
-    rows = sorted({(event.replica, event.worker) for event in events})
-    row_of = {key: row for row, key in enumerate(rows)}
-    spans = np.array(
-        [(event.start * scale, event.end * scale, row_of[event.replica, event.worker]) for event in events]
-    )
-    spans = spans.reshape(-1, 3)
-    is_step = np.array([event.kind == Kind.STEP for event in events], dtype=bool)
-
-    by_colour = defaultdict(list)
-    for number, event in enumerate(events):
-        by_colour[_colour(event.kind, pale=event.stage != event.worker)].append(number)
-    boxes = {colour: spans[numbers] for colour, numbers in by_colour.items()}
-    axes.add_collection(_Boxes(boxes), autolim=False)
-    outlines = spans[:, [0, 2, 1, 2]] + np.array([0, -1, 0, 1]) * BOX_HEIGHT / 2
-    add_series(axes, outlines, _event_columns(events, scale, unit))
-    # An update may take no time at all, so it gets a line as well as a box.
-    bars = [[(end, row - 0.5), (end, row + 0.5)] for _, end, row in spans[is_step]]
-    axes.add_collection(LineCollection(bars, colors=ACTION_COLOURS["step"], linewidths=1.2), autolim=False)
-    if label is not None:
-        passes = [event for event in events if event.kind != Kind.STEP]
-        texts = [str(label(event) if callable(label) else getattr(event, label)) for event in passes]
-        axes.add_collection(_Labels(axes, spans[~is_step], texts), autolim=False)
-
-    first, last = (spans[:, 0].min(), spans[:, 1].max()) if events else (0.0, 1.0)
-    axes.set_xlim(first, last + ((last - first) * 0.005 or 1))
-    axes.set_ylim(max(len(rows), 1) - 0.5, -0.5)
+        label = attrgetter(label)
+    workers = sorted({(event.replica, event.worker) for event in events})
+    _number_rows(axes, workers)
     axes.set_xlabel("time" if unit is None else literal(f"time ({unit})"))
     axes.grid(False)
-    _number_rows(axes, rows)
+    if not events:
+        return
+    boxes, texts, updates, by_colour = [], [], [], defaultdict(list)
+    for number, event in enumerate(events):
+        row, end = workers.index((event.replica, event.worker)), event.end * scale
+        boxes.append((event.start * scale, row - BOX_HEIGHT / 2, end, row + BOX_HEIGHT / 2))
+        texts.append(str(label(event)) if label and event.kind != Kind.STEP else "")
+        opacity = 1 if event.stage == event.worker else 0.5
+        by_colour[ACTION_COLOURS[event.kind], opacity].append(number)
+        if event.kind == Kind.STEP:  # it may take no time at all, so it gets a line as well as a box
+            updates.append([(end, row - 0.5), (end, row + 0.5)])
+    _Boxes(axes, corners_of(boxes), texts, by_colour)
+    axes.add_collection(LineCollection(updates, colors=INK, linewidths=1.2))
+    add_series(axes, boxes, event_columns(events, scale, unit))
+    first, last = min(event.start for event in events) * scale, max(event.end for event in events) * scale
+    axes.set_xlim(first, last + ((last - first) * 0.005 or 1))
 
 
-def event_rows(events: Sequence[Event], unit: str | None = None) -> Rows:
-    """The rows that Save writes for these events."""
-    return rows_of(_event_columns(events, 1.0, unit))
-
-
-def _event_columns(events: Sequence[Event], scale: float, unit: str | None) -> dict[str, list[object]]:
+def event_columns(events: Sequence[Event], scale: float, unit: str | None) -> dict[str, list[object]]:
+    """The columns that Save writes, and that the pointer reads, for these events."""
     suffix = "" if unit is None else f" ({unit})"
     return {
         "action": [event.kind for event in events],
@@ -101,96 +91,65 @@ def action_legend(events: Sequence[Event]) -> list[Patch]:
     """Handles for `legend`: one for each kind of action among the events."""
     kinds = {event.kind for event in events}
     return [
-        Patch(color=ACTION_COLOURS[kind], label=LEGEND_NAMES.get(kind, str(kind)))
+        Patch(color=ACTION_COLOURS[kind], label=LEGEND_NAMES.get(kind, kind))
         for kind in Kind
         if kind in kinds
     ]
 
 
-@functools.cache
-def _colour(kind: Kind, pale: bool) -> str:
-    white = 0.5 if pale and kind != Kind.STEP else 0.0
-    red, green, blue = (part + (1 - part) * white for part in to_rgb(ACTION_COLOURS[kind]))
-    return to_hex((red, green, blue))
-
-
-def _number_rows(axes: Axes, rows: list[tuple[int, int]]) -> None:
-    replicated = any(replica for replica, _ in rows)
-    names = [f"{replica}, {worker}" if replicated else str(worker) for replica, worker in rows]
-    stride = 1 + max(len(rows) - 1, 0) // MOST_ROW_NUMBERS
-    axes.set_yticks(range(0, len(rows), stride), names[::stride])
-    axes.set_ylabel("replica, worker" if replicated else "worker")
+def _number_rows(axes: Axes, workers: list[tuple[int, int]]) -> None:
+    """Give each (replica, worker) a row, from the top down."""
+    replicated = any(replica for replica, _ in workers)
+    names = [f"{replica}, {worker}" if replicated else str(worker) for replica, worker in workers]
+    rows = max(len(workers), 1)
+    stride = math.ceil(rows / MOST_ROW_NUMBERS)
+    axes.set_yticks(range(0, len(names), stride), names[::stride])
+    axes.set(ylabel="replica, worker" if replicated else "worker", ylim=(rows - 0.5, -0.5))
     axes.tick_params(axis="y", length=0)
 
 
 class _Boxes(PathCollection):
-    """The boxes, as one path for each colour. They get white edges, unless they are so thin that those hide them."""
+    """Boxes with a label in each, which add themselves to `axes`. `by_colour` lists each colour's boxes by number.
 
-    def __init__(self, spans_by_colour: dict[str, np.ndarray]) -> None:
-        paths = []
-        for spans in spans_by_colour.values():
-            start, end, row = spans.T
-            top, bottom = row - BOX_HEIGHT / 2, row + BOX_HEIGHT / 2
-            corners = np.array([[start, top], [end, top], [end, bottom], [start, bottom]])
-            paths.append(Path.make_compound_path_from_polys(corners.transpose(2, 0, 1)))
-        super().__init__(paths, facecolors=list(spans_by_colour), edgecolors="white")
-        self.usual_widths = np.array(
-            [np.median(spans[:, 1] - spans[:, 0]) for spans in spans_by_colour.values()]
-        )
-
-    def draw(self, renderer: RendererBase) -> None:
-        assert isinstance(self.axes, Axes)
-        across, _ = _points_per_unit(self.axes)
-        edges = np.where(self.usual_widths * across > 2.5, 0.72, 0.0)
-        self.set_linewidth(edges.tolist() or 0)
-        self.set_snap(bool(edges.any()))  # to whole pixels, which is crisp but drops boxes thinner than one
-        super().draw(renderer)
-
-
-class _Labels(PathCollection):
-    """Labels as outlines in one collection, which draws far faster than a `Text` for each.
-
-    What fits is decided at each drawing, since the layout and the limits may change until then.
+    The boxes of a colour are one path, so thin ones have no seams between them. The labels are outlines, which draw
+    far faster than a `Text` for each. What fits is decided at each drawing, since the limits may change until then.
     """
 
-    def __init__(self, axes: Axes, spans: np.ndarray, texts: list[str]) -> None:
-        start, end, row = spans.T
-        super().__init__(
-            [_outline(text)[0] for text in texts],
-            offsets=np.column_stack([(start + end) / 2, row]),
+    def __init__(
+        self, axes: Axes, corners: np.ndarray, texts: list[str], by_colour: Mapping[Any, list[int]]
+    ) -> None:
+        self._corners, self._groups = corners, by_colour.values()
+        paths = [Path.make_compound_path_from_polys(corners[group]) for group in self._groups]
+        super().__init__(paths, facecolors=list(by_colour), edgecolors="white")
+        outlines, self._text_widths = zip(*map(_outline, texts), strict=True)
+        self._labels = PathCollection(
+            outlines,
+            offsets=corners.mean(1),
             offset_transform=axes.transData,
             transform=Affine2D(),
             facecolors=INK,
             linewidths=0,
             zorder=3,
         )
-        self.box_widths = end - start
-        self.text_widths = np.array([_outline(text)[1] for text in texts])
+        axes.add_collection(self, autolim=False)
+        axes.add_collection(self._labels, autolim=False)
 
     def draw(self, renderer: RendererBase) -> None:
-        assert isinstance(self.axes, Axes)
-        across, down = _points_per_unit(self.axes)
-        sizes = np.zeros(len(self.text_widths))
-        for size in reversed(LABEL_SIZES):
-            fits = (self.text_widths * size + 3 <= self.box_widths * across) & (size <= BOX_HEIGHT * down)
-            sizes[fits] = size
-        if sizes.any():
-            self.set_sizes(sizes**2)
-            super().draw(renderer)
-
-
-def _points_per_unit(axes: Axes) -> tuple[float, float]:
-    origin, corner = axes.transData.transform([(0, 0), (1, 1)])
-    across, down = abs(corner - origin) * 72 / axes.figure.dpi
-    return across, down
+        pixels = self.get_transform().transform(self._corners.reshape(-1, 2)).reshape(-1, 4, 2)
+        widths, heights = np.ptp(pixels, axis=1).T / renderer.points_to_pixels(1)
+        # White edges would hide thin boxes. Snapping to whole pixels is crisp, but drops boxes thinner than one.
+        edges = [0.72 if np.median(widths[group]) > 2.5 else 0 for group in self._groups]
+        self.set(linewidth=edges, snap=any(edges))
+        sizes = np.minimum((widths - 3) / self._text_widths, heights).clip(max=LARGEST_LABEL) // 1
+        fits = sizes >= SMALLEST_LABEL
+        self._labels.set(sizes=fits * sizes**2, visible=fits.any())
+        super().draw(renderer)
 
 
 @functools.lru_cache(maxsize=1024)
 def _outline(text: str) -> tuple[Path, float]:
     """The text at a size of one point, centred, and its width."""
-    if not text.strip():
-        return Path(np.zeros((1, 2))), 0.0
-    outline = TextPath((0, 0), literal(text), size=1)
-    across = np.asarray(outline.vertices)[outline.codes != Path.CLOSEPOLY, 0]
-    left, right = across.min(), across.max()
-    return outline.transformed(Affine2D().translate(-(left + right) / 2, -0.365)), right - left
+    if not text.strip():  # it has no outline, and is given a width that fits nowhere
+        return Path([(0, 0)]), math.inf
+    width, _, _ = text_to_path.get_text_width_height_descent(text, FontProperties(size=1), False)
+    return TextPath((-width / 2, -0.365), literal(text), size=1), width

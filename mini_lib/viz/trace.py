@@ -1,19 +1,17 @@
 """The figure that a `Trace` draws of itself. It needs no ipywidgets."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import matplotlib
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from mini_lib.course.device import device_name
 from mini_lib.memory import KINDS
 from mini_lib.pipeline import Trace
-from mini_lib.schedule import Event, Kind
 from mini_lib.viz.style import GREY, INK, MEMORY_COLOURS, VERMILION, new_figure
 from mini_lib.viz.timeline import action_legend, draw_timeline
 
@@ -24,65 +22,82 @@ MOST_NAMED_STAGES = 4
 FAR = 1e30  # a log axis overflows well before a float does
 
 
+@matplotlib.rc_context(
+    {"axes.titlelocation": "left", "axes.titlesize": 11, "legend.fontsize": 8, "legend.frameon": False}
+)
 def plot_trace(trace: Trace) -> Figure:
     """The loss and the gaps, the timeline of the last batches, and memory if it was metered."""
     workers = len({(event.replica, event.worker) for event in trace.events})
-    heights = [2.4, 1.2 + 0.2 * min(workers, 16), *[2.4] * bool(trace.memory)]
-    figure, panels = new_figure(len(heights), 2, size=(9, sum(heights)), height_ratios=heights)
-    panels[1, 1].remove()
-    panels[1, 0].set_subplotspec(panels[1, 0].get_gridspec()[1, :])
-    stages = 1 + max((event.stage for event in trace.events), default=0)
-    _draw_losses(panels[0, 0], trace.losses)
-    _draw_gaps(panels[0, 1], trace.events, stages)
-    _draw_last_batches(panels[1, 0], trace)
+    heights = [2.4, 1.2 + 0.2 * min(workers, 16)]
     if trace.memory:
-        _draw_memory(panels[2, 0], trace, stages)
-        _draw_peaks(panels[2, 1], trace)
-    figure.device = " and ".join(dict.fromkeys(map(device_name, trace.devices)))
+        heights.append(2.4)
+    figure, panels = new_figure(len(heights), 2, size=(9, sum(heights)), height_ratios=heights)
+    loss, gap, timeline, spare, *memory = panels.flat
+    spare.remove()
+    timeline.set_subplotspec(timeline.get_gridspec()[1, :])
+    _draw_losses(loss, trace.losses)
+    _draw_gaps(gap, trace)
+    _draw_last_batches(timeline, trace)
+    if trace.memory:
+        _draw_memory(trace, *memory)
+    figure.device = device_names(trace)
     return figure
 
 
+def device_names(trace: Trace) -> str:
+    """The kinds of device that the stages ran on, as in "Tesla T4 and CPU"."""
+    return " and ".join(dict.fromkeys(map(device_name, trace.devices)))
+
+
+def meter_times(trace: Trace, stage: int) -> np.ndarray:
+    """The times of a stage's memory log, on the trace's clock. The meter's starts with the stage's first action."""
+    began = next((event.start for event in trace.events if event.stage == stage), 0.0)
+    times = np.array(trace.memory[stage].times)
+    return began + (times - times[0])
+
+
 def _draw_losses(axes: Axes, losses: Sequence[float]) -> None:
-    _draw_by_batch(axes, range(len(losses)), losses, color=INK)
-    _finish_by_batch(axes, "Loss", "training loss")
+    axes.set(title="Loss", ylabel="training loss")
+    _draw_by_batch(axes, dict(enumerate(losses)), color=INK)
+    _fit_by_batch(axes)
     lost = np.flatnonzero(~np.isfinite(losses))
     if len(lost):
         axes.axvline(lost[0], color=VERMILION, linestyle="--")
-        axes.set_title(f"Loss: diverged at batch {lost[0]}", loc="left", size=11, color=VERMILION)
+        axes.set_title(f"Loss: diverged at batch {lost[0]}", color=VERMILION)
     if not losses:
         _say(axes, "Nothing has been trained.")
 
 
-def _draw_gaps(axes: Axes, events: Sequence[Event], stages: int) -> None:
-    """Each stage's mean gap in each batch, over its micro-batches and replicas."""
-    gaps: list[dict[int, list[float]]] = [defaultdict(list) for _ in range(stages)]
-    for event in events:
-        if event.kind == Kind.BACKWARD and event.gap is not None:
-            gaps[event.stage][event.batch].append(event.gap)
-    stale = sorted({event.stage for event in events if event.delay and event.gap is not None})
-    for stage in stale:
-        means = [sum(batch_gaps) / len(batch_gaps) for batch_gaps in gaps[stage].values()]
-        _draw_by_batch(axes, list(gaps[stage]), means, **_stage_style(stage, stale, stages))
-    _finish_by_batch(axes, "Gap", "weights' move (RMS)")
+def _draw_gaps(axes: Axes, trace: Trace) -> None:
+    """Plot each stale stage's mean gap in each batch, over its micro-batches and replicas."""
+    axes.set(title="Gap", ylabel="weights' move (RMS)")
+    measured = [event for event in trace.events if event.gap is not None]
+    stale = {event.stage for event in measured if event.delay}
+    for stage, style in _stage_styles(trace, stale).items():
+        gaps: dict[int, list[Any]] = defaultdict(list)
+        for event in measured:
+            if event.stage == stage:
+                gaps[event.batch].append(event.gap)
+        _draw_by_batch(axes, {batch: sum(sizes) / len(sizes) for batch, sizes in gaps.items()}, **style)
+    _fit_by_batch(axes)
     if stale:
-        axes.legend(fontsize=9, framealpha=0.7, edgecolor="none")
-    elif any(event.delay for event in events):
+        axes.legend(frameon=True, edgecolor="none")
+    elif any(event.delay for event in trace.events):
         _say(axes, "Not measured: no copy of a\nforward's weights was kept.")
     else:
         _say(axes, "None: no gradient was stale.")
 
 
-def _draw_by_batch(axes: Axes, batches: Sequence[int], values: Sequence[float], **style: Any) -> None:
-    shown = np.ma.masked_invalid(np.array(values, dtype=float)).clip(-FAR, FAR)
-    axes.plot(batches, shown, marker="." if len(values) <= 30 else "", linewidth=1, **style)
+def _draw_by_batch(axes: Axes, values: Mapping[int, float], **style: Any) -> None:
+    shown = np.ma.masked_invalid(list(values.values())).clip(-FAR, FAR)
+    axes.plot(list(values), shown, marker="." if len(values) <= 30 else "", linewidth=1, **style)
 
 
-def _finish_by_batch(axes: Axes, title: str, label: str) -> None:
-    axes.set(xlabel="batch", ylabel=label)
-    axes.set_title(title, loc="left", size=11)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    low, high = axes.dataLim.minposy, axes.dataLim.ymax
-    if axes.dataLim.ymin >= 0 and high > 1000 * low:  # as when a run blows up
+def _fit_by_batch(axes: Axes) -> None:
+    """Choose the axes' scales and ticks, once all their curves are drawn."""
+    axes.set_xlabel("batch")
+    axes.locator_params("x", integer=True, min_n_ticks=1)
+    if axes.dataLim.ymin >= 0 and axes.dataLim.ymax > 1000 * axes.dataLim.minposy:  # as when a run blows up
         axes.set_yscale("log", nonpositive="mask")
     else:
         axes.yaxis.set_major_formatter("{x:g}")  # a shared power of ten would lie on the title
@@ -98,46 +113,46 @@ def _draw_last_batches(axes: Axes, trace: Trace) -> None:
     title = f"Timeline, from batch {first} on" if first else "Timeline"
     if any(device.type == "cuda" for device in trace.devices):
         title += " (CUDA events)" if trace.cuda_events else " (launches only)"
-    axes.set_title(title, loc="left", size=11)
+    axes.set_title(title)
     if shown:
-        options: dict[str, Any] = {"ncols": 4, "fontsize": 9, "frameon": False, "borderpad": 0}
-        axes.legend(handles=action_legend(shown), loc="lower right", bbox_to_anchor=(1, 1), **options)
+        axes.legend(
+            handles=action_legend(shown), loc="lower right", bbox_to_anchor=(1, 1), ncols=4, borderpad=0
+        )
     else:
         _say(axes, "No action has run.")
 
 
-def _draw_memory(axes: Axes, trace: Trace, stages: int) -> None:
-    for stage, log in sorted(trace.memory.items()):
-        # A meter has its own clock, which starts with the stage's first action.
-        began = next((event.start for event in trace.events if event.stage == stage), 0.0)
-        starts = np.arange(0, len(log.times), 1 + len(log.times) // MOST_POINTS)
-        times, held = np.array(log.times)[starts] - log.times[0], np.maximum.reduceat(log.total, starts)
-        style = _stage_style(stage, sorted(trace.memory), stages)
-        axes.step(1000 * (began + times), held / MIB, where="post", linewidth=1, **style)
-    axes.set(xlabel="time (ms)", ylabel="memory (MiB)", ylim=(0, 1.25 * axes.dataLim.ymax or 1))
-    axes.set_title("Memory", loc="left", size=11)
-    axes.legend(fontsize=8, frameon=False, loc="upper center", ncols=4, borderpad=0, columnspacing=1)
-
-
-def _draw_peaks(axes: Axes, trace: Trace) -> None:
-    moments = {stage: int(np.argmax(log.total)) for stage, log in trace.memory.items()}
-    below = np.zeros(len(moments))
-    for kind in KINDS:
-        sizes = np.array([trace.memory[stage].by_kind[kind][at] / MIB for stage, at in moments.items()])
+def _draw_memory(trace: Trace, by_time: Axes, by_kind: Axes) -> None:
+    """Plot each stage's memory over time, and what it held at its peak."""
+    peaks = []
+    for stage, style in _stage_styles(trace, trace.memory).items():
+        log, times = trace.memory[stage], meter_times(trace, stage)
+        starts = np.arange(0, len(times), 1 + len(times) // MOST_POINTS)
+        held = np.maximum.reduceat(log.total, starts) / MIB
+        by_time.step(1000 * times[starts], held, where="post", linewidth=1, **style)
+        moment = np.argmax(log.total)
+        peaks.append([log.by_kind[kind][moment] / MIB for kind in KINDS])
+    below = np.zeros(len(peaks))
+    for kind, sizes in zip(KINDS, np.transpose(peaks), strict=True):
         if sizes.any():
-            axes.bar(list(moments), sizes, bottom=below, color=MEMORY_COLOURS[kind], label=kind)
+            by_kind.bar(sorted(trace.memory), sizes, bottom=below, color=MEMORY_COLOURS[kind], label=kind)
         below += sizes
-    axes.set(xlabel="stage", ylabel="memory (MiB)", ylim=(0, 1.5 * below.max() or 1))
-    axes.set_title("Each stage at its peak", loc="left", size=11)
-    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
-    axes.legend(fontsize=8, frameon=False, loc="upper center", ncols=2, borderpad=0, labelspacing=0.2)
+    by_time.set(title="Memory", xlabel="time (ms)")
+    by_kind.set(title="Each stage at its peak", xlabel="stage")
+    by_kind.locator_params("x", nbins=8, integer=True, min_n_ticks=1)
+    for axes in (by_time, by_kind):
+        axes.set(ylabel="memory (MiB)", ylim=(0, 1.5 * below.max() or 1))
+        axes.legend(loc="upper center", ncols=2, borderpad=0, labelspacing=0.2)
 
 
-def _stage_style(stage: int, drawn: Sequence[int], stages: int) -> dict[str, Any]:
-    """A stage's colour, from dark to light, and its label. Of many stages, only the first and the last get one."""
-    named = len(drawn) <= MOST_NAMED_STAGES or stage in (drawn[0], drawn[-1])
-    colour = colormaps["viridis"](0.85 * stage / max(stages - 1, 1))
-    return {"color": colour, "label": f"stage {stage}" if named else None}
+def _stage_styles(trace: Trace, stages: Collection[int]) -> dict[int, dict[str, Any]]:
+    """Each stage's colour, from dark to light, and its label. Of many stages, only the first and the last get one."""
+    styles, last = {}, max((event.stage for event in trace.events), default=0)
+    for stage in sorted(stages):
+        is_named = len(stages) <= MOST_NAMED_STAGES or stage in (min(stages), max(stages))
+        colour = matplotlib.colormaps["viridis"](0.85 * stage / (last or 1))
+        styles[stage] = {"color": colour, "label": f"stage {stage}" if is_named else None}
+    return styles
 
 
 def _say(axes: Axes, message: str) -> None:

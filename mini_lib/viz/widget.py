@@ -21,7 +21,7 @@ from mini_lib.viz.inbox import message_waits, model_ids_under, readable_kernel, 
 from mini_lib.viz.isolation import Isolation
 from mini_lib.viz.layout import Pane, message_html, row
 from mini_lib.viz.outputs import Output
-from mini_lib.viz.pinning import Pin
+from mini_lib.viz.pinning import draw_together
 from mini_lib.viz.result import Result, State
 from mini_lib.viz.saving import save_results
 from mini_lib.viz.style import FOR_LIGHT_THEMES, RUN_AT_ONCE, ran_on
@@ -30,7 +30,7 @@ REMEMBERED_RUNS = 64
 SECONDS_BETWEEN_PICTURES = 0.3
 WORK_PER_DRAWING = 6  # a run works at least this many times as long as it draws
 
-Steps = Generator[bool, None, None]
+Steps = Generator[None, None, None]
 Drawing = Figure | Callable[[], Figure]
 
 
@@ -48,46 +48,44 @@ class Widget:
     (2, ['Rows: 2'])
     """
 
+    result: Result  # the one that is shown
+
     def __init__(
         self, draw: Callable[..., Any], device: torch.device | None = None, /, **controls: Control
     ) -> None:
-        self.device = device
+        self.device, self._draw, self._controls = device, draw, controls
         self.controls = {name: control.field for name, control in controls.items()}
-        self.figure: Figure | None = None
-        self.result: Result | None = None
         self.error: Exception | None = None
-        self._draw, self._controls = draw, controls
-        self._pin: Pin | None = None
-        self._steps: Steps | None = None  # of the run that is under way
+        self._pin: Result | None = None
         self._build_view()
         self._open()
-        if self.error:
-            raise self.error
         for field in self.controls.values():
-            field.observe(lambda _change: self._refresh(), "value")
+            field.observe(self._on_change, "value")
 
     @property
     def settings(self) -> dict[str, Any]:
         return {name: field.value for name, field in self.controls.items()}
 
+    @property
+    def figure(self) -> Figure:
+        return self.result.figure
+
     def pin(self) -> None:
         """Keep the present result in view, and draw the next ones on the same scales."""
-        result = self._require_result()
-        self._pin = Pin(result)
-        self._present(result)
+        self._pin = self._require_result()
+        self._present(self.result)
         self._button_message.value = message_html("Pinned. The next result will be drawn on the same scales.")
 
     def unpin(self) -> None:
-        if self._pin and self.result:
-            self._pin = None
-            self._present(self.result)
+        self._pin = None
+        self._present(self.result)
 
     def save(self, name: str | os.PathLike[str] = "results/result") -> list[Path]:
         """Write what is shown to `name`-1.png, .svg and .csv, or under the next number that is free."""
         results = {"latest": self._require_result()}
-        if self._pin and self._pin.result is not self.result:
-            results["pinned"] = self._pin.result
-        pictures = [bytes(pane.picture.value) for pane in self._panes.children]
+        if self._pin and self._pin is not self.result:
+            results["pinned"] = self._pin
+        pictures = [pane.picture.value for pane in self._panes.children]
         paths = save_results(Path(name).expanduser().absolute(), results, pictures)
         self._button_message.value = message_html(
             f"Saved in {paths[0].parent}: {', '.join(path.name for path in paths)}"
@@ -96,7 +94,7 @@ class Widget:
 
     def _ipython_display_(self) -> None:
         if not os.environ.get(RUN_AT_ONCE):
-            self._output.show()
+            self._output.show("<widget>")
             return
         display(self._repr_mimebundle_(), raw=True, metadata=FOR_LIGHT_THEMES)
         if self.table.value:
@@ -113,7 +111,7 @@ class Widget:
         self._latest, self._pinned = Pane(), Pane()
         self.picture, self.table = self._latest.picture, self._latest.table
         self._footer = row([self.status], flex="1 1 300px")
-        self._panes = row([self._latest], align_items="flex-start")
+        self._panes = row([], align_items="flex-start")
         self.view = ipywidgets.VBox().add_class("mini-lib-widget")
         self._output = Output(self.view.model_id)
         self.view.children = [
@@ -128,36 +126,36 @@ class Widget:
         """Show the first picture."""
         self._refresh()
 
-    def _refresh(self) -> None:
-        """Respond to a change of the settings."""
-        with self._errors_shown(), Isolation(self.device).in_use():
-            self._show(self._draw(**self.settings))
-            self._set_status("")
+    def _on_change(self, _change: object) -> None:
+        with self._errors_shown():
+            self._refresh()
         self._free_failed_work()
 
-    def _show(
-        self, drawing: Drawing, settings: Mapping[str, Any] | None = None, state: State | None = None
-    ) -> None:
-        """Show a drawing as the result of `settings`, which are by default the present ones."""
+    def _refresh(self) -> None:
+        """Respond to a change of the settings."""
+        with Isolation(self.device).in_use():
+            self._show(self._draw(**self.settings), self.settings)
+        self._set_status("")
+
+    def _show(self, drawing: Drawing, settings: Mapping[str, Any], state: State = State.FINISHED) -> None:
+        """Show a drawing as the result of `settings`."""
         figure = drawing() if callable(drawing) else drawing
         if self.device is not None:
             ran_on(figure, self.device)
-        settings = self.settings if settings is None else settings
-        state = state or (State.FINISHED if self._steps is None else State.UNFINISHED)
         self._present(Result(figure, describe(self._controls, settings), repr(settings), state))
 
     def _present(self, result: Result) -> None:
         """Put a result in view, beside the pinned one if there is one."""
-        if self._pin and self._pin.result is not result:
-            png, pinned_png = self._pin.beside(result)
-            self._pinned.show(pinned_png, self._pin.result.html)
+        if self._pin and self._pin is not result:
+            png, pinned_png = draw_together(result, self._pin)
+            self._pinned.show(pinned_png, self._pin.html)
             self._panes.children = [self._latest, self._pinned]
         else:
             png = result.png
             self._panes.children = [self._latest]
-        self.result, self.figure, self._button_message.value = result, result.figure, ""
+        self.result, self._button_message.value = result, ""
         self._latest.show(png, result.html)
-        self._output.keep((bytes(pane.picture.value), pane.table.value) for pane in self._panes.children)
+        self._output.keep((pane.picture.value, pane.table.value) for pane in self._panes.children)
         self._update_controls()
 
     def _set_status(self, message: str, error: Exception | None = None) -> None:
@@ -165,16 +163,13 @@ class Widget:
         self._update_controls()
 
     def _update_controls(self) -> None:
-        """Dim the picture if it does not match the settings, and enable only the buttons that can act."""
-        is_current = self.result and self.result.key == repr(self.settings) and not self.error
-        (self._latest.remove_class if is_current else self._latest.add_class)("mini-lib-outdated")
-        # Any click would end a run, so there are none to make during one.
-        running, empty = self._steps is not None, not self.result or self.result.state == State.NOT_RUN
-        self.pin_button.disabled = self.save_button.disabled = running or empty
+        """Dim the picture if it does not match the settings, and name the button that pins and unpins."""
+        is_outdated = self.error or self.result.key != repr(self.settings)
+        (self._latest.add_class if is_outdated else self._latest.remove_class)("mini-lib-outdated")
         self.pin_button.description = "Unpin" if self._pin else "Pin"
 
     def _require_result(self) -> Result:
-        if self.result is None or self.result.state == State.NOT_RUN:
+        if self.result.state == State.NOT_RUN:
             raise ValueError("The widget has no result yet. Press Run, or call run(), first.")
         return self.result
 
@@ -191,9 +186,8 @@ class Widget:
         try:
             yield
         except Exception as error:
-            message = _explain(error)
+            self._set_status(_explain(error), error)
             _drop_frames(error)
-            self._set_status(message, error)
 
     def _free_failed_work(self) -> None:
         """Collect garbage after an error. Reference cycles keep a failed run's tensors, which may fill the GPU."""
@@ -212,74 +206,76 @@ class RunWidget(Widget):
     """
 
     remembers = True  # False where Run should measure anew each time
+    _steps: Steps | None = None  # of the run that is under way
 
     def _open(self) -> None:
-        self.run_button = button("Run", lambda: self.run(), button_style="primary")
-        self.stop_button = button("Stop", lambda: self.stop(), disabled=True)
+        self.run_button = button("Run", self.run, style="primary")
+        self.stop_button = button("Stop", self.stop)
         self._footer.children = [self.run_button, self.stop_button, self.status]
         self._finished: dict[str, Result] = {}
         with Isolation(self.device).in_use(), contextlib.closing(self._draw(**self.settings)) as drawings:
-            self._show(next(drawing for drawing in drawings if drawing is not None), state=State.NOT_RUN)
+            self._show(next(filter(None, drawings)), self.settings, State.NOT_RUN)
         self._set_status("Press Run.")
 
-    def _repr_mimebundle_(self, **options: object) -> dict[str, Any]:
+    def _repr_mimebundle_(self, **_options: object) -> dict[str, Any]:
         if os.environ.get(RUN_AT_ONCE):
             self.run()
             if self.error:
                 raise self.error
-        return super()._repr_mimebundle_(**options)
+        return super()._repr_mimebundle_()
 
     def run(self) -> None:
         """Run with the current settings, unless their result is remembered."""
-        if self._steps is None and not self._recall():
+        if not self._steps and not self._recall():
+            self._steps = self._run_steps(self.settings)
             self._set_status("Running…")
-            steps = self._run_steps(self.settings)
-            self._set_steps(steps)
-            self._advance(steps)
+            self._advance(self._steps, Isolation(self.device))
 
     def stop(self) -> None:
         """End the run, and keep what it has drawn so far."""
-        steps = self._steps
-        if steps is not None:
+        if self._steps:
             self._set_status("Stopping…")  # worker processes take a while to end
+            steps, self._steps = self._steps, None
             if inspect.getgeneratorstate(steps) != inspect.GEN_RUNNING:  # else `_advance` closes it
                 with contextlib.suppress(KeyboardInterrupt):
                     steps.close()
-            self._set_steps(None)
             if not self.error:
                 self._set_status("Stopped.")
 
     def _refresh(self) -> None:
         self.stop()
-        with self._errors_shown():
-            if not self._recall():
-                self._set_status("The settings have changed. Press Run.")
+        if not self._recall():
+            self._set_status("The settings have changed. Press Run.")
 
     def _recall(self) -> bool:
         """Show the remembered result for the present settings. Returns whether there is one."""
-        remembered = self._finished.get(repr(self.settings)) if self.remembers else None
-        if remembered:
-            self._present(remembered)
-            self._set_status("Finished. This run is remembered.")
-        return remembered is not None
+        key = repr(self.settings)
+        if not self.remembers or key not in self._finished:
+            return False
+        self._present(self._finished[key])
+        self._set_status("Finished. This run is remembered.")
+        return True
 
-    def _set_steps(self, steps: Steps | None) -> None:
-        self._steps = steps
-        self.run_button.disabled = steps is not None
-        self.stop_button.disabled = steps is None
-        self._update_controls()
+    def _update_controls(self) -> None:
+        """Also enable only the buttons that can act. Any click would end a run, so during one there is only Stop."""
+        super()._update_controls()
+        running = self._steps is not None
+        self.run_button.disabled, self.stop_button.disabled = running, not running
+        self.pin_button.disabled = self.save_button.disabled = running or self.result.state == State.NOT_RUN
 
-    def _advance(self, steps: Steps) -> None:
+    def _advance(self, steps: Steps, isolation: Isolation) -> None:
         """Take steps until the run ends, or the reader touches this widget."""
         kernel = readable_kernel()
         loop = None if kernel or os.environ.get(RUN_AT_ONCE) else running_loop()
         with contextlib.suppress(KeyboardInterrupt):
-            while self._steps is steps and next(steps, False):
+            while self._steps is steps:
+                with isolation.in_use():
+                    next(steps, None)
                 if kernel and message_waits(kernel, model_ids_under(self.view) - {self.run_button.model_id}):
                     break
                 if loop:
                     # Other kernels hear a click only while idle, so hand control back between steps.
-                    loop.call_later(0.02, self._advance, steps)
+                    loop.call_later(0.02, self._advance, steps, isolation)
                     return
         if self._steps is steps:
             self.stop()
@@ -288,36 +284,27 @@ class RunWidget(Widget):
 
     def _run_steps(self, settings: dict[str, Any]) -> Steps:
         """The run, as a generator that yields whenever it can be stopped. It shows a picture whenever one is due."""
-        isolation, started = Isolation(self.device), time.monotonic()
-        latest: Drawing | None = None
-        received, shown, next_at = 0, 1, started  # the first drawing is the opening one
+        started = due = time.monotonic()
         with self._errors_shown(), contextlib.closing(self._draw(**settings)) as drawings:
-            while True:
-                with isolation.in_use():
-                    drawing = next(drawings, ...)
-                    if drawing is ...:
-                        break
-                    if drawing is not None:
-                        latest, received = drawing, received + 1
-                    if latest is not None and received > shown and time.monotonic() >= next_at:
-                        next_at = self._show_progress(latest, settings)
-                        latest, shown = self.figure, received
-                yield True
-            if latest is not None:
-                self._finish(latest, settings)
+            latest, is_new = next(filter(None, drawings)), False  # the opening one, which is not shown again
+            for drawing in drawings:
+                if drawing:
+                    latest, is_new = drawing, True
+                now = time.monotonic()
+                if is_new and now >= due:
+                    self._show(latest, settings, State.UNFINISHED)
+                    latest, is_new = self.figure, False
+                    drawing_time = time.monotonic() - now
+                    due = now + drawing_time + max(SECONDS_BETWEEN_PICTURES, WORK_PER_DRAWING * drawing_time)
+                yield
+            self._show(latest, settings)
+            self._remember()
             self._set_status(f"Finished in {time.monotonic() - started:.1f} s.")
-        self._set_steps(None)
+        self._steps = None
+        self._update_controls()
 
-    def _show_progress(self, drawing: Drawing, settings: dict[str, Any]) -> float:
-        """Show an unfinished run. Returns the time at which the next picture is due."""
-        began = time.monotonic()
-        self._show(drawing, settings, State.UNFINISHED)
-        now = time.monotonic()
-        return now + max(SECONDS_BETWEEN_PICTURES, WORK_PER_DRAWING * (now - began))
-
-    def _finish(self, drawing: Drawing, settings: dict[str, Any]) -> None:
-        self._show(drawing, settings, State.FINISHED)
-        if self.remembers and self.result:
+    def _remember(self) -> None:
+        if self.remembers:
             self._finished[self.result.key] = self.result
         if len(self._finished) > REMEMBERED_RUNS:
             del self._finished[next(iter(self._finished))]

@@ -58,9 +58,15 @@ def test_a_cell_is_read_by_its_ticks_and_lies_on_its_own_colour(origin):
         assert pixels.getpixel((left + 12, top + 12))[0] == pytest.approx(int(row["value"]), abs=1)
 
 
+def test_a_photograph_has_no_values_even_with_its_axes_on():
+    figure, axes = blank()
+    axes.imshow(np.zeros((2, 2, 3)))
+    assert marks_of(to_png(figure)) == []
+
+
 def test_a_part_of_a_bar_reads_its_own_length():
     figure, axes = blank()
-    draw_stacks(axes, {0: {"a": 2000, "b": 6000}}, {"a": "red", "b": "blue"}, "kB", unit=1000)
+    draw_stacks(axes, {0: {"a": 2, "b": 6}}, {"a": "red", "b": "blue"}, "kB")
     axes.set(xlim=(0, 10), ylim=(-0.5, 0.5))
     assert marks_of(to_png(figure))[1] == ([20, 15, 80, 85], {"": "b", "kB": "6"})
 

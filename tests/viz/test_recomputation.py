@@ -17,10 +17,10 @@ from tests.widgets import apply
 def test_the_kinds_are_stacked_and_a_title_stays_text():
     log = MemoryLog([5.0, 5.1, 5.2], {kind: [MIB, 3 * MIB, 0] for kind in KINDS})
     figure = plot_memory({r"$\nonsense{$": log})
-    tops = [path.vertices[:, 1].max() for path in figure.axes[0].collections[0].get_paths()]
-    assert tops == [15, 12, 9, 6, 3]
-    outline = figure.axes[0].collections[0].get_paths()[0]
-    assert [outline.contains_point((ms, 10)) for ms in (90, 110, 190)] == [False, True, True]
+    layers = [collection.get_paths()[0] for collection in figure.axes[0].collections]
+    assert [layer.vertices[:, 1].max() for layer in layers] == [3, 6, 9, 12, 15]
+    covered = [any(layer.contains_point((ms, 10)) for layer in layers) for ms in (90, 110, 190)]
+    assert covered == [False, True, True]
     assert figure.axes[0].get_title().endswith("peak 15.0 MiB")
     assert to_png(figure).startswith(b"\x89PNG")
 
