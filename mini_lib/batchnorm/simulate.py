@@ -33,25 +33,35 @@ class SimulatedBatchNorm(_BatchNorm):
             mean, var = self.evaluation_statistics()
             return F.batch_norm(input, mean, var, self.weight, self.bias, mean is None, 0.0, self.eps)
         self._check_size(input)
-        statistics: Any = None, None
-        momentum = 0.0
+        mean, var, momentum = None, None, 0.0
         if self.track_running_stats and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
-            statistics = self.running_mean, self.running_var
+            mean, var = self.running_mean, self.running_var
             momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        normalise = self._in_one_call if len(input) % self.gpus == 0 else self._part_by_part
+        return normalise(input, mean, var, momentum)
 
-        def normalize(batch: Tensor, first_gpu: int, gpus: int) -> Tensor:
-            """Normalize the equal parts of `batch` as `gpus` consecutive GPUs would, in one call."""
-            # BatchNorm keeps channels apart, so give each GPU its own: (gpus * samples, C) -> (samples, gpus * C).
-            wide = batch.unflatten(0, (gpus, -1)).transpose(0, 1).flatten(1, 2)
-            mean, var = map_tensors(lambda rows: rows.narrow(0, first_gpu, gpus).view(-1), statistics)
-            weight, bias = map_tensors(lambda parameter: parameter.repeat(gpus), (self.weight, self.bias))
-            wide = F.batch_norm(wide, mean, var, weight, bias, True, momentum, self.eps)
-            return wide.unflatten(1, (gpus, -1)).transpose(0, 1).flatten(0, 1)
+    def _in_one_call(self, batch: Tensor, mean: Tensor | None, var: Tensor | None, momentum: float) -> Tensor:
+        # BatchNorm keeps channels apart, so give each GPU its own: (gpus * samples, C) -> (samples, gpus * C).
+        wide = batch.unflatten(0, (self.gpus, -1)).transpose(0, 1).flatten(1, 2)
+        mean, var = (None if statistic is None else statistic.view(-1) for statistic in (mean, var))
+        weight, bias = (
+            None if parameter is None else parameter.repeat(self.gpus)
+            for parameter in (self.weight, self.bias)
+        )
+        wide = F.batch_norm(wide, mean, var, weight, bias, True, momentum, self.eps)
+        return wide.unflatten(1, (self.gpus, -1)).transpose(0, 1).flatten(0, 1)
 
-        if len(input) % self.gpus == 0:
-            return normalize(input, 0, self.gpus)
-        return torch.cat([normalize(part, gpu, 1) for gpu, part in enumerate(input.tensor_split(self.gpus))])
+    def _part_by_part(
+        self, batch: Tensor, mean: Tensor | None, var: Tensor | None, momentum: float
+    ) -> Tensor:
+        parts = []
+        for gpu, part in enumerate(batch.tensor_split(self.gpus)):
+            own_mean, own_var = (None if statistic is None else statistic[gpu] for statistic in (mean, var))
+            parts.append(
+                F.batch_norm(part, own_mean, own_var, self.weight, self.bias, True, momentum, self.eps)
+            )
+        return torch.cat(parts)
 
     def evaluation_statistics(self) -> tuple[Tensor | None, Tensor | None]:
         """The mean and variance that evaluation uses: GPU 0's, or those of all GPUs' data together."""

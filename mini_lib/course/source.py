@@ -39,16 +39,17 @@ class Source:
 
 
 def show_source(obj: Any) -> Source:
-    """The source of a function, method, class or module, as the last expression of a cell.
+    """The source of a function, method, property, class or module, as the last expression of a cell.
 
     >>> show_source(show_source)
     <source of mini_lib.course.source.show_source>
     """
+    target: Any = obj.fget if isinstance(obj, property) else obj
     try:
-        code = textwrap.dedent(inspect.getsource(obj))
+        code = textwrap.dedent(inspect.getsource(target))
     except (OSError, TypeError):
         raise ValueError(
             f"obj must be a function, class or module from a Python file, and {obj!r:.80} is not."
         ) from None
-    name = obj.__name__ if inspect.ismodule(obj) else f"{obj.__module__}.{obj.__qualname__}"
+    name = target.__name__ if inspect.ismodule(target) else f"{target.__module__}.{target.__qualname__}"
     return Source(name, code)

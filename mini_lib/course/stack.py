@@ -115,7 +115,7 @@ class Stack:
         ]
 
     def _stash(self, delay: int) -> Weights:
-        predicted = self.predictor and self.predictor.predict(delay)
-        return {
-            name: predicted[weight] if predicted else weight.clone() for name, weight in self.weights.items()
-        }
+        if self.predictor:
+            predicted = self.predictor.predict(delay)
+            return {name: predicted[weight] for name, weight in self.weights.items()}
+        return {name: weight.clone() for name, weight in self.weights.items()}

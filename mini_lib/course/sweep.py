@@ -107,6 +107,8 @@ def _can_batch(task: Task, microbatches: int) -> bool:
     with_repeats = list(model.named_parameters(remove_duplicate=False))
     if list(model.buffers()) or len(trainable) < len(with_repeats):  # a weight is frozen, or tied
         return False
+    if type(model).forward is not nn.Sequential.forward:  # an ensemble runs the layers one after another
+        return False
     try:
         next(Ensemble([Settings("sgd", "stale", 1, microbatches=microbatches)], task).train_until(1))
         return microbatches == 1 or _is_mean_over_samples(task, model, microbatches)

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mini_lib.course.arguments import require_integers
 from mini_lib.course.data import Batches, Examples
 
 MIN_CHARACTERS, MAX_FILE_BYTES = 1000, 20_000_000
@@ -120,13 +121,18 @@ class Vocabulary:
     """
 
     def __init__(self, text: str) -> None:
+        if not text:
+            raise ValueError("text is empty. A vocabulary needs at least one character.")
         self._tokens = {character: token for token, character in enumerate(sorted(set(text)))}
 
     def __len__(self) -> int:
         return len(self._tokens)
 
     def encode(self, text: str) -> Tensor:
-        return torch.from_numpy(np.fromiter(map(self._tokens.__getitem__, text), np.int64))
+        unknown = "".join(sorted(set(text) - self._tokens.keys()))
+        if unknown:
+            raise ValueError(f"text has characters that the vocabulary lacks: {unknown[:20]!r}. Remove them.")
+        return torch.from_numpy(np.fromiter(map(self._tokens.__getitem__, text), np.int64, len(text)))
 
 
 def tokenize_in_pieces(
@@ -167,6 +173,8 @@ def token_batches(tokens: Tensor, batch_size: int, context: int, steps: int, see
     >>> inputs.shape, torch.equal(targets, inputs + 1)
     (torch.Size([2, 8]), True)
     """
+    require_integers(1, batch_size=batch_size, context=context)
+    require_integers(0, steps=steps, seed=seed)
     if len(tokens) <= context:
         raise ValueError(f"{len(tokens)} tokens are too few for context={context}. Give a longer text.")
     windows = tokens.unfold(0, context + 1, 1)

@@ -11,26 +11,31 @@ import torch
 Reading = tuple[int, int]  # bytes allocated to tensors, and bytes reserved from the device
 
 
-def read_allocator(device: torch.device) -> Reading | None:
-    """Read this process's caching allocator on `device`. Returns None if no count is kept there.
+def allocator_of(device: torch.device) -> Callable[[], Reading] | None:
+    """A function that reads this process's caching allocator on `device`, or None if no count is kept there.
 
-    >>> print(read_allocator(torch.device("cpu")))
+    >>> print(allocator_of(torch.device("cpu")))
     None
     """
-    try:
-        # `memory_allocated` and `memory_reserved` would each flatten and sort all the statistics.
-        statistics = getattr(torch, device.type).memory_stats_as_nested_dict(device)
-    except (
-        AttributeError,
-        RuntimeError,
-    ):  # the CPU keeps no count, and an allocator that was plugged in need not
+    # `memory_allocated` and `memory_reserved` would each flatten and sort all the statistics.
+    statistics = getattr(getattr(torch, device.type, None), "memory_stats_as_nested_dict", None)
+    if statistics is None:
         return None
-    return statistics["allocated_bytes"]["all"]["current"], statistics["reserved_bytes"]["all"]["current"]
+
+    def read() -> Reading:
+        now = statistics(device)
+        return now["allocated_bytes"]["all"]["current"], now["reserved_bytes"]["all"]["current"]
+
+    try:
+        read()
+    except RuntimeError:  # an allocator that was plugged in need not count
+        return None
+    return read
 
 
 def empty_cache(device: torch.device) -> None:
     """Give back to the device what the allocator has reserved and no tensor uses."""
-    if read_allocator(device):
+    if allocator_of(device):
         getattr(torch, device.type).empty_cache()
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 
 from mini_lib.memory.inputs import KeptInput, SavedTensors
 from mini_lib.memory.replay import ModuleState, without_activations
-from mini_lib.tree import map_leaves, map_tensors, tensors_in
+from mini_lib.tree import flatten, unflatten
 from mini_lib.wrapping import Handle, wrap_forward, wrappers_of
 
 
@@ -60,20 +59,22 @@ class _Checkpoint:
         latest = next((wrapper for wrapper in wrappers_of(module) if isinstance(wrapper, _Checkpoint)), self)
         if self is not latest or not (module.training and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
-        held = [*module.parameters(), *module.buffers()]
+        parameters = list(module.parameters())
+        held = [*parameters, *module.buffers()]
         # This forward initialises the weights, so it cannot be replayed.
         if any(map(nn.parameter.is_lazy, held)):
             return forward(*args, **kwargs)
-        distinct = dict.fromkeys(tensors_in((args, kwargs)))
-        kept = {tensor: KeptInput(tensor, self.offload) for tensor in distinct}
-        state, inputs = ModuleState(module), map_tensors(kept.get, (args, kwargs))
+        tensors, skeleton = flatten((args, kwargs))
+        # Attention takes another path if its query *is* its key, so a tensor given twice stays one tensor.
+        kept = {tensor: KeptInput(tensor, self.offload) for tensor in dict.fromkeys(tensors)}
+        state, inputs = ModuleState(module), [kept[tensor] for tensor in tensors]
         weights: SavedTensors | None = None
 
         def replay() -> Any:
             if weights:  # a forward that calls autograd itself is replayed before they are saved
                 weights.unpack()  # raises if one has changed since the forward
-            # Attention takes another path if its query *is* its key, so a tensor given twice is restored once.
-            args, kwargs = map_leaves(cache(KeptInput.restore), inputs, KeptInput)
+            restored = {kept_input: kept_input.restore() for kept_input in dict.fromkeys(inputs)}
+            args, kwargs = unflatten([restored[kept_input] for kept_input in inputs], skeleton)
             with state.restored():
                 return forward(*args, **kwargs)
 
@@ -81,5 +82,5 @@ class _Checkpoint:
         output = without_activations(lambda: forward(*args, **kwargs), replay, devices)
         for tensor, kept_input in kept.items():
             kept_input.settle(tensor)
-        weights = SavedTensors(*module.parameters())
+        weights = SavedTensors(*parameters)
         return output

@@ -13,17 +13,21 @@ class KeptInput:
         self._device, self._needs_grad = tensor.device, tensor.requires_grad
         # The version counts writes in place. None marks a tensor whose copy is kept in any case.
         self._version = None if offload or tensor.is_inference() else tensor._version
-        self._saved = SavedTensors(_copy(tensor.detach(), torch.device("cpu") if offload else tensor.device))
+        self._copy: Any = _copy(tensor.detach(), torch.device("cpu") if offload else tensor.device)
         self._is_copy = True
+        self._saved: SavedTensors | None = None
 
     def settle(self, tensor: Tensor) -> None:
         """Call this after the forward. If that has not overwritten `tensor`, it is kept in place of its copy."""
-        if self._version is not None and self._version == tensor._version:
-            self._saved, self._is_copy = SavedTensors(tensor), False
+        self._is_copy = self._version is None or self._version != tensor._version
+        self._saved = SavedTensors(self._copy if self._is_copy else tensor)
+        self._copy = None
 
     def restore(self) -> Tensor:
         """Return the input as it was before the forward. The replay may overwrite it as the forward did."""
-        tensor = self._saved.unpack()[0].detach().requires_grad_(self._needs_grad)
+        # A forward that calls autograd itself is replayed before it ends, and so before `settle`.
+        kept = self._saved.unpack()[0] if self._saved else self._copy
+        tensor = kept.detach().requires_grad_(self._needs_grad)
         return _copy(tensor, self._device) if self._is_copy else tensor
 
 

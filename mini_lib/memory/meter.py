@@ -5,12 +5,14 @@ takes them off. Its kind is found later, from the `holdings`, which name the par
 on. A storage that they never name counts as activations.
 """
 
+import importlib
 import math
 import weakref
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from operator import attrgetter
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from time import perf_counter
 from typing import Any, Self
 
@@ -20,12 +22,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mini_lib.checks import check_choice
 from mini_lib.devices import is_accelerator
-from mini_lib.memory.allocator import Reading, read_allocator
+from mini_lib.memory.allocator import Reading, allocator_of
 from mini_lib.tree import tensors_in
 from mini_lib.wrapping import check_module
 
 KINDS = ("parameters", "gradients", "optimizer state", "stashed weights", "activations")
 Holdings = Mapping[str, Iterable[Tensor | None]]
+Change = tuple[float, "_Block", int]  # when a storage grew, and by how many bytes
+_time_of = itemgetter(0)
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,23 +73,13 @@ class _Block:
     """The meter's record of one storage."""
 
     device: torch.device
-    born: float
-    watcher: weakref.ref | None  # tells the meter when the storage dies
     kind: str | None = None  # None until the holdings name it; it counts as activations if they never do
     size: int = 0
+    born: float = math.inf
     # An input made elsewhere may be a slice of a whole data set. It counts for its own bytes alone, and only
     # for as long as the holdings name it.
     is_input: bool = False
-
-
-@dataclass(slots=True)
-class _Sample:
-    """One moment in the log. Its changes are added up only when the log is read, since kinds become known late."""
-
-    time: float
-    reading: Reading | None  # the latest of the allocator
-    changes: list[tuple[_Block, int]]  # the storages that grew or shrank, and by how many bytes
-    held: dict[str, int] = field(init=False)  # the bytes of each kind after those changes
+    watcher: weakref.ref | None = None
 
 
 class MemoryMeter(TorchDispatchMode):
@@ -107,16 +101,18 @@ class MemoryMeter(TorchDispatchMode):
             raise TypeError("holdings must be a function; to measure a model, use MemoryMeter.of(model)")
         super().__init__()
         # Left to the first op, this import would keep that op's callers, and their tensors, in a reference cycle.
-        import torch._dynamo
-
+        importlib.import_module("torch._dynamo")
         self._holdings = holdings
         self._device = None if device is None else torch.empty(0, device=device).device  # "cuda" -> "cuda:0"
         self._blocks: dict[int, _Block] = {}  # of the living storages, by id
-        self._samples: list[_Sample] = []  # in order of time
-        self._outdated_from = math.inf  # the samples from this time on must be added up again
-        self._accelerators: set[torch.device] = set()  # those that have been used
-        self._allocator_device: torch.device | None = None
-        self._reading: Reading | None = None
+        self._new_changes: list[Change] = []
+        self._changes: list[Change] = []  # those that are already in the log, in order of time
+        self._log = MemoryLog([], {kind: [] for kind in KINDS})
+        self._reported = 0  # how many samples `_new_samples` has given out that have not changed since
+        self._accelerators: set[torch.device] = set()
+        self._allocator: Callable[[], Reading] | None = None
+        self._readings: dict[float, Reading] = {}  # by time
+        self._entered_at = 0.0
         self._backward_pass = -1
 
     @classmethod
@@ -134,38 +130,67 @@ class MemoryMeter(TorchDispatchMode):
             }
         )
         devices = {parameter.device for parameter in model.parameters()}
-        if len(devices) == 1 and read_allocator(*devices):
-            meter._allocator_device = devices.pop()
+        if len(devices) == 1:
+            meter._allocator = allocator_of(*devices)
         return meter
 
     def log(self) -> MemoryLog:
         """All that has been measured so far."""
-        samples = self._samples.copy()  # a storage may die, and add another, while they are added up
-        self._new_samples()
-        return _as_log(samples)
+        self._update_log()
+        log = self._log_from(0)
+        if not self._readings:
+            return log
+        reading, readings = (0, 0), []
+        for time in log.times:
+            reading = self._readings.get(time, reading)  # a reading holds until the next
+            readings.append(reading)
+        allocated, reserved = zip(*readings, strict=True)
+        return MemoryLog(log.times, log.by_kind, allocated, reserved)
 
     def _new_samples(self) -> MemoryLog:
-        """Add up the samples that are new or have changed since the log was last read, and return only those."""
-        first = bisect_left(self._samples, self._outdated_from, key=attrgetter("time"))
-        self._outdated_from = math.inf
-        samples = self._samples[first:]
+        """The part of the log that has changed since the last call, so that a long run is cheap to read often."""
+        self._update_log()
+        first, self._reported = self._reported, len(self._log.times)
+        return self._log_from(first)
+
+    def _log_from(self, first: int) -> MemoryLog:
+        return MemoryLog(self._log.times[first:], {kind: self._log.by_kind[kind][first:] for kind in KINDS})
+
+    def _update_log(self) -> None:
+        """Bring the log up to date with the new changes.
+
+        A change can be dated in the past, when the kind of an old storage becomes known. So the log is cut
+        back to the earliest new change, and added up again from there.
+        """
+        new, self._new_changes = self._new_changes, []
+        since, log = min(map(_time_of, new), default=math.inf), self._log
+        accelerators = {block.device for _, block, _ in new if is_accelerator(block.device)}
+        if not accelerators <= self._accelerators:  # which devices count may have changed
+            since, self._accelerators = -math.inf, self._accelerators | accelerators
         counted = {self._device} if self._device else self._accelerators or {torch.device("cpu")}
-        held = self._samples[first - 1].held if first else dict.fromkeys(KINDS, 0)
-        for sample in samples:
-            held = sample.held = held.copy()
-            for block, growth in sample.changes:
+        first, kept = bisect_left(self._changes, since, key=_time_of), bisect_left(log.times, since)
+        self._changes[first:] = changes = sorted(self._changes[first:] + new, key=_time_of)
+        self._reported = min(self._reported, kept)
+        del log.times[kept:]
+        for sizes in log.by_kind.values():
+            del sizes[kept:]
+        held = {kind: sizes[-1] if sizes else 0 for kind, sizes in log.by_kind.items()}
+        for time, simultaneous in groupby(changes, key=_time_of):
+            for _, block, growth in simultaneous:
                 if block.device in counted:
                     held[block.kind or "activations"] += growth
-        return _as_log(samples)
+            log.times.append(time)
+            for kind, size in held.items():
+                log.by_kind[kind].append(size)
 
     def __enter__(self) -> Self:
-        self._entry = self._take_sample()
-        self._read_holdings(self._entry)
+        self._entered_at = perf_counter()
+        self._read_holdings(self._entered_at)
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
-        self._read_holdings(self._take_sample())
+        self._read_holdings(perf_counter())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -177,83 +202,73 @@ class MemoryMeter(TorchDispatchMode):
                 func is torch.ops.aten.lift_fresh.default
                 or all(storage is not given.untyped_storage() for given in _dense(tensors_in((args, kwargs))))
             ):
-                block = self._follow(storage, tensor.device)
-            if block and not block.is_input and block.size != storage.nbytes():
-                self._resize(block, storage.nbytes(), self._take_sample())
+                block = self._follow(tensor)
+            if block is not None and not block.is_input:
+                self._resize(block, storage.nbytes(), perf_counter())
         # Gradients may be gone again by the exit, so look at them when their backward pass ends.
         backward_pass = torch._C._current_graph_task_id()
         if backward_pass > self._backward_pass:
             self._backward_pass = backward_pass
             torch.autograd.Variable._execution_engine.queue_callback(
-                lambda: self._read_holdings(self._take_sample())
+                lambda: self._read_holdings(perf_counter())
             )
         return result
 
-    def _read_holdings(self, now: _Sample) -> None:
+    def _read_holdings(self, now: float) -> None:
         """Call `holdings`, and update the kind and the size of each storage that it names."""
+        self._read_allocator(now)
         named = _by_storage(self._holdings())
         for key, block in self._blocks.copy().items():
             if block.is_input and key not in named:
                 self._forget(key, now)
         for key, (kind, tensors) in named.items():
-            storage, known = tensors[0].untyped_storage(), self._blocks.get(key)
-            if known and known.kind not in (None, kind):  # it is put to a new use from now on
-                self._forget(key, now)
-            block = self._blocks.get(key) or self._follow(storage, tensors[0].device)
-            if known is None:  # it was made elsewhere, and has been held since the entry at least
+            known = self._blocks.get(key)
+            if known is None:  # made elsewhere, and held since the entry at least
+                block = self._follow(tensors[0])
                 block.is_input = kind == "activations"
-            elif known.kind is None:  # it has been of this kind since its birth
-                self._outdate(known.born)
-            block.kind, size = kind, storage.nbytes()
+            elif known.kind in (None, kind):
+                block = known
+                if block.size and kind != (block.kind or "activations"):  # it was of that kind from its birth
+                    self._new_changes.append((block.born, block, 0))
+            else:  # put to a new use from now on
+                self._forget(key, now)
+                block = self._follow(tensors[0])
+            block.kind, size = kind, tensors[0].untyped_storage().nbytes()
             if block.is_input:
                 size = min(size, sum({(x.storage_offset(), x.shape): x.nbytes for x in tensors}.values()))
-            self._resize(block, size, now if known else self._entry)
+            self._resize(block, size, self._entered_at if known is None else now)
+        self._new_changes.append((now, _Block(torch.device("cpu")), 0))  # a sample even if nothing changed
 
-    def _follow(self, storage: torch.UntypedStorage, device: torch.device) -> _Block:
-        """Start a record of the storage, which ends when the storage dies."""
+    def _follow(self, tensor: Tensor) -> _Block:
+        """Start a record of the tensor's storage, which ends when the storage dies."""
+        storage = tensor.untyped_storage()
         key = id(storage)
         weak_self = weakref.ref(self)  # in a cycle, all that the holdings reach would outlive a `del`
 
         def on_death(_: object) -> None:
             meter = weak_self()
-            if meter:  # the allocator is not read, since the storage has not yet gone back to it
-                meter._forget(key, meter._take_sample(read=False))
+            if meter:
+                meter._forget(key, perf_counter())
 
-        if device not in self._accelerators and is_accelerator(device):
-            self._accelerators.add(device)
-            self._outdate(-math.inf)  # the CPU may have been counted until now
-        block = self._blocks[key] = _Block(device, perf_counter(), weakref.ref(storage, on_death))
+        block = self._blocks[key] = _Block(tensor.device, watcher=weakref.ref(storage, on_death))
         return block
 
-    def _forget(self, key: int, sample: _Sample) -> None:
+    def _forget(self, key: int, time: float) -> None:
         block = self._blocks.pop(key, None)
         if block:
             block.watcher = None
-            self._resize(block, 0, sample)
+            self._resize(block, 0, time)
 
-    def _resize(self, block: _Block, size: int, sample: _Sample) -> None:
+    def _resize(self, block: _Block, size: int, time: float) -> None:
+        if size > block.size:  # a storage that is dying has not yet gone back to the allocator
+            self._read_allocator(time)
         if size != block.size:
-            sample.changes.append((block, size - block.size))
-            block.size = size
-            self._outdate(sample.time)
+            self._new_changes.append((time, block, size - block.size))
+            block.size, block.born = size, min(block.born, time)
 
-    def _take_sample(self, read: bool = True) -> _Sample:
-        """Add the present moment to the log. With `read`, first take a new reading of the allocator."""
-        if read and self._allocator_device:
-            self._reading = read_allocator(self._allocator_device)
-        sample = _Sample(perf_counter(), self._reading, [])
-        insort(self._samples, sample, key=attrgetter("time"))  # a storage may die between these two lines
-        self._outdate(sample.time)
-        return sample
-
-    def _outdate(self, time: float) -> None:
-        self._outdated_from = min(self._outdated_from, time)
-
-
-def _as_log(samples: list[_Sample]) -> MemoryLog:
-    by_kind = {kind: [sample.held[kind] for sample in samples] for kind in KINDS}
-    readings = [sample.reading for sample in samples if sample.reading]
-    return MemoryLog([sample.time for sample in samples], by_kind, *zip(*readings, strict=True))
+    def _read_allocator(self, time: float) -> None:
+        if self._allocator and time not in self._readings:
+            self._readings[time] = self._allocator()
 
 
 def _by_storage(holdings: Holdings) -> dict[int, tuple[str, list[Tensor]]]:

@@ -47,13 +47,11 @@ class StepHistory:
         torch._foreach_sub_(self.mean_squares, self.mean_squares, alpha=1 - BETA)
         torch._foreach_addcmul_(self.mean_squares, moves, moves, (1 - BETA) / max(lr, TINY_LR) ** 2)
 
-    def inverse_penalties(
-        self, positions: list[int], gaps: tuple[Tensor, ...] | list[Tensor]
-    ) -> tuple[Tensor, ...]:
+    def inverse_penalties(self, positions: list[int], gaps: list[Tensor]) -> list[Tensor]:
         """1 / G = C / (C + gap), for the parameters at these positions in the group."""
         # C = (sqrt(r) + epsilon bias) lr_max / bias. The last factor is cheaper to take off the gap.
         bias = (1 - BETA**self.updates) ** 0.5
-        typical = torch._foreach_sqrt([self.mean_squares[position] for position in positions])
+        typical = list(torch._foreach_sqrt([self.mean_squares[position] for position in positions]))
         torch._foreach_add_(typical, EPSILON * bias)
         typical_plus_gap = torch._foreach_add(typical, gaps, alpha=bias / max(self.lr_max, TINY_LR))
         torch._foreach_div_(typical, typical_plus_gap)
@@ -112,14 +110,16 @@ class GapAware(Remedy):
                 for parameter, inverse in zip(parameters, inverses, strict=True):
                     self._add_penalty(parameter, (1 - inverse).mul_(staleness.loss_weight))
 
-    def _gaps(self, parameters: list[Tensor], group: Group, staleness: Staleness) -> tuple[Tensor, ...]:
+    def _gaps(self, parameters: list[Tensor], group: Group, staleness: Staleness) -> list[Tensor]:
         """The gap of each parameter: |weights now - weights at forward|, measured or estimated."""
         if self.needs_forward_weights:
-            moves: Any = torch._foreach_sub(parameters, [staleness.forward_weights[p] for p in parameters])
+            gaps = list(torch._foreach_sub(parameters, [staleness.forward_weights[p] for p in parameters]))
         else:
             distance = float(group["lr"]) * staleness.delay
-            moves = [distance * self._estimated_step(parameter, group, staleness) for parameter in parameters]
-        return torch._foreach_abs(moves)
+            gaps = [distance * self._estimated_step(parameter, group, staleness) for parameter in parameters]
+        gaps = _as_real(gaps)
+        torch._foreach_abs_(gaps)
+        return gaps
 
     def _estimated_step(self, parameter: Any, group: Group, staleness: Staleness) -> Tensor:
         """Estimate the step u: from this gradient under SGD, and from the moments under Adam."""

@@ -46,6 +46,7 @@ class WeightPredictor:
         self.scheduler = scheduler
         self.steps: dict[Tensor, Tensor] = {}  # u, by parameter
         self._lrs: deque[list[float]] = deque()  # for each coming update, each group's learning rate
+        self._scheduler_copy: LRScheduler  # runs ahead to fill `_lrs`, and is made when that is first needed
 
     @torch.no_grad()
     def step(self) -> None:

@@ -103,7 +103,8 @@ def measure_passes(
     del inputs, pairs
     for address in _storages([*layer.parameters(), *layer.buffers()]):
         saved.pop(address, None)
-    forward_peak, as_last = meter.log().peak, _measure_backward(layer, meter, output)
+    forward_peak = meter.log().peak
+    as_last = _measure_backward(layer, meter, output)
 
     # In an inner layer only autograd holds the output and its gradient, and it frees each as soon as it can.
     # The product stands for the next layer. The gradient of a bare sum would take no room.
@@ -172,14 +173,16 @@ def _measure_split(forward: Callable[[Any], Any], value: Any, device: torch.devi
     )
 
 
-def measure_update(weights: Sequence[Tensor], make: MakeOptimizer, device: torch.device) -> Update:
+def measure_update(
+    weights: Sequence[Tensor], make: MakeOptimizer, device: torch.device, master_weights: bool
+) -> Update:
     """Measure an optimizer's step on `weights`, which must have gradients."""
     if not weights:
         return Update()
-    # Some optimizers take scratch space for one weight at a time, and others for all at once. Stepping two and
-    # then four small weights tells which.
-    masters = MasterWeights(weights)
+    masters = MasterWeights(weights if master_weights else [])
     with masters.in_place():
+        # Some optimizers take scratch space for one weight at a time, and others for all at once. Stepping two
+        # and then four small weights tells which.
         template = max(weights, key=Tensor.dim)
         few, many = (_step([_miniature(template) for _ in range(count)], make, device) for count in (2, 4))
         per_byte = (many.scratch - few.scratch) / (2 * _miniature(template).nbytes)

@@ -131,7 +131,7 @@ def _add_weights(parts: Parts, layer: Layer, start: int, index: int) -> None:
             parts.weights += weight.size
             parts.gradients += weight.gradient
             parts.stash += trained
-            parts.lent_stash += trained
+            parts.lent_stash += trained  # until its last user joins the stage
         elif not weight.used_by(start, index):
             parts.borrowed_weights += weight.size
             parts.borrowed_gradients += weight.gradient
@@ -146,6 +146,7 @@ def _add_weights(parts: Parts, layer: Layer, start: int, index: int) -> None:
     parts.optimizer_state += update.state
     parts.remedy_scratch += update.remedy_scratch
     parts.penalties += update.penalties
+    # The step peaks in one layer's update, on top of the scratch space that is kept for all the others.
     parts.step = max(parts.step + update.scratch_kept, parts.scratch_kept + update.scratch)
     parts.scratch_kept += update.scratch_kept
     parts.step_seconds += update.seconds

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple
@@ -101,15 +101,17 @@ def pick_plan(
         )
 
     ranked, fastest = [], math.inf
-    for position, candidate in enumerate(candidates):
-        times = candidate.times().masked_fill(candidate.budgets() > budget, math.inf)
-        slowest_stage, cuts = _best_cuts(times)
-        # No plan is faster than its slowest stage, so one that cannot win needs no simulation.
-        if slowest_stage < fastest * TIE:
+    # The later candidates tend to be faster, and a fast plan that is found early spares many simulations.
+    for position, candidate in reversed(list(enumerate(candidates))):
+        for cuts, times in candidate.fitting_cuts(budget):
+            if max(times) > fastest * TIE:  # the slowest stage only gets slower from here on
+                break
+            if max(candidate.on_same_device(times)) > fastest * TIE:  # no plan beats its busiest worker
+                continue
             plan = candidate.plan(cuts)
             fastest = min(fastest, plan.seconds)
             is_complex = plan.arguments["schedule"] not in SIMPLE
-            ranked.append((is_complex, max(candidate.on_same_device(plan.peaks)), position, plan))
+            ranked.append((is_complex, max(candidate.on_same_device(plan.peaks)), position, cuts, plan))
     if not ranked:
         raise ValueError(_explain_too_big(profile, candidates, budget))
     return next(plan for *_, plan in sorted(ranked) if plan.seconds <= fastest * TIE)
@@ -143,6 +145,8 @@ class _Candidate:
         }
         if backend != "local":  # the default is left out, so that a caller can still add a backend
             self.arguments["backend"] = backend
+        if not profile.master_weights:
+            self.arguments["master_weights"] = False
         self.bandwidth, self.sizes = bandwidth, profile.tables[setting]
         self.schedule, self.counts, self.recomputed = _walk_schedule(
             name, stages, microbatches, recompute, backend == "local"
@@ -150,7 +154,7 @@ class _Candidate:
 
     def times(self) -> Tensor:
         """The table of the seconds that a stage works in each update."""
-        parts = Parts(*self.sizes.unbind(-1))
+        parts = Parts(*self.sizes)
         per_microbatch = (1 + self.recomputed[:, None, None]) * parts.forward_seconds + parts.backward_seconds
         return self.schedule.microbatches * per_microbatch + parts.step_seconds
 
@@ -160,23 +164,36 @@ class _Candidate:
         Stages on one device divide its budget in proportion to their peaks at the fastest cuts. An even division
         would not do: under a V-shaped schedule, one of them holds far more than the other.
         """
-        peaks = torch.stack([(self.sizes @ counts.T).amax(-1) for counts in self.counts])
+        peaks = torch.stack([torch.tensordot(counts, self.sizes, 1).amax(0) for counts in self.counts])
         if self.schedule.workers < self.schedule.stages:
             _, cuts = _best_cuts(self.times())
-            own = [max(float(table[span]), 1) for table, span in zip(peaks, pairwise(cuts), strict=True)]
+            own = [max(peak, 1) for peak in _entries(peaks, cuts)]
             for stage, total in enumerate(self.on_same_device(own)):
                 peaks[stage] *= total / own[stage]
         return peaks
 
-    def on_same_device(self, peaks: Sequence[float]) -> list[float]:
-        """For each stage, the sum of its peak and those of the other stages on its device."""
+    def fitting_cuts(self, budget: float) -> Iterator[tuple[list[int], list[float]]]:
+        """Yield the best cuts within `budget`, and then those within ever smaller budgets, with their stages' times.
+
+        The best cuts are those whose slowest stage takes the least time. Later ones may still win in the simulator,
+        and if they were left out, a larger budget could give a slower plan.
+        """
+        times, budgets = self.times(), self.budgets()
+        slowest_stage, cuts = _best_cuts(times.masked_fill(budgets > budget, math.inf))
+        while slowest_stage < math.inf:
+            yield cuts, _entries(times, cuts)
+            needed = max(_entries(budgets, cuts))
+            slowest_stage, cuts = _best_cuts(times.masked_fill(budgets >= needed, math.inf))
+
+    def on_same_device(self, by_stage: Sequence[float]) -> list[float]:
+        """For each stage, the sum of its value and those of the other stages on its device."""
         neighbours = map(self.schedule.stages_of, self.schedule.worker_of.values())
-        return [sum(peaks[stage] for stage in stages) for stages in neighbours]
+        return [sum(by_stage[stage] for stage in stages) for stages in neighbours]
 
     def plan(self, cuts: list[int]) -> Plan:
         """The plan that has these cuts."""
-        sizes = self.sizes[cuts[:-1], cuts[1:]]
-        parts = Parts(*sizes.T)
+        sizes = self.sizes[:, cuts[:-1], cuts[1:]]  # by [part, stage]
+        parts = Parts(*sizes)
         # A stage that trains nothing has nothing to defer, and stage 0 has no input gradient to compute.
         weight_share = 0.5 * (parts.largest_gradient > 0)
         weight_share[0] = 1
@@ -189,7 +206,7 @@ class _Candidate:
         )
         return Plan(
             {"stages": [end - start for start, end in pairwise(cuts)], **self.arguments},
-            list(map(_peak_by_kind, self.counts, sizes)),
+            list(map(_peak_by_kind, self.counts, sizes.T)),
             _seconds_per_update(self.schedule, costs),
         )
 
@@ -216,12 +233,19 @@ def _best_cuts(costs: Tensor) -> tuple[float, list[int]]:
     Returns that largest cost, and the cuts.
     """
     costs = costs + torch.full_like(costs[0], math.inf).tril()  # no stage may be empty
-    # For the stages so far, best[end] and cuts[end] are the answer for the layers before `end`.
-    best, cuts = costs[0, 0], [[0, end] for end in range(costs.size(2))]
+    best, starts = costs[0, 0], []  # best[end] is for the layers before `end`, in the stages so far
     for cost in costs[1:]:
-        best, starts = torch.maximum(best[:, None], cost).min(0)
-        cuts = [[*cuts[start], end] for end, start in enumerate(starts.tolist())]
-    return float(best[-1]), cuts[-1]
+        best, start = torch.maximum(best[:, None], cost).min(0)
+        starts.append(start)
+    cuts = [len(best) - 1]
+    for start in reversed(starts):
+        cuts.insert(0, int(start[cuts[0]]))
+    return float(best[-1]), [0, *cuts]
+
+
+def _entries(table: Tensor, cuts: list[int]) -> list[float]:
+    """Look up each stage's entry in a table by [stage, start, end]."""
+    return [float(table[stage, start, end]) for stage, (start, end) in enumerate(pairwise(cuts))]
 
 
 def _seconds_per_update(schedule: Schedule, costs: Costs) -> float:
@@ -238,7 +262,8 @@ def _peak_by_kind(counts: Tensor, sizes: Tensor) -> dict[str, int]:
 
     Gradients get their full size where there is room. All that is left over counts as activations.
     """
-    size, held = Parts(*sizes.tolist()), Parts(*max((counts * sizes).tolist(), key=sum))
+    counts_at_peak = counts[(counts @ sizes).argmax()]
+    size, held = Parts(*sizes.tolist()), Parts(*(counts_at_peak * sizes).tolist())
     weights = held.weights + held.borrowed_weights
     stash = held.stash + held.borrowed_stash + held.frozen_stash + held.lent_stash
     rest = sum(held) - weights - held.optimizer_state - stash

@@ -6,6 +6,7 @@ import torch
 from mini_lib.chapters.staleness.exercises import check_most_stages
 from mini_lib.course.exercise import checker, require_close
 from mini_lib.course.source import show_source
+from mini_lib.memory import MemoryLog
 
 
 @checker
@@ -65,6 +66,10 @@ def test_source_is_folded_and_escaped():
 
 def test_source_is_that_of_the_function_and_not_of_its_wrapper():
     assert show_source(check_double).code.startswith("@checker\ndef check_double")
+
+
+def test_the_source_of_a_property_is_that_of_its_getter():
+    assert "def peak(self)" in show_source(MemoryLog.peak).code
 
 
 def test_an_object_with_no_source_is_refused():

@@ -142,6 +142,18 @@ def test_any_model_gets_pipelines_result(task, layer):
         assert_same(run, train(run.settings, odd))
 
 
+class Doubling(nn.Sequential):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_a_sequential_with_a_forward_of_its_own_is_refused_as_by_pipeline(task):
+    """An ensemble would run that forward once for each stage."""
+    odd = dataclasses.replace(task, model=lambda seed: Doubling(nn.Linear(196, 12), nn.Linear(12, 10)))
+    with pytest.raises(TypeError, match="Doubling"):
+        sweep([Settings(stages=2, steps=3)], odd)
+
+
 def test_ignored_targets_and_more_microbatches_than_samples_get_pipelines_result(task):
     inputs, labels = task.scored
     for targets, microbatches in [(labels.where(labels > 2, -100), 3), (labels, 9)]:

@@ -186,6 +186,17 @@ def test_the_help_text_survives_encoding():
     assert "".join(characters[token] for token in vocabulary.encode(text).tolist()) == text
 
 
+def test_an_unknown_character_is_named():
+    with pytest.raises(ValueError, match="'z'"):
+        Vocabulary("abc").encode("abz")
+
+
+@pytest.mark.parametrize("wrong", [{"batch_size": 0}, {"context": 0}, {"steps": -1}, {"seed": -1}])
+def test_a_bad_argument_of_token_batches_is_named(wrong):
+    with pytest.raises(ValueError, match=next(iter(wrong))):
+        token_batches(torch.arange(8), **{"batch_size": 2, "context": 4, "steps": 1} | wrong)
+
+
 def trained_tokenizer(kind):
     """A small tokenizer that splits and marks its input as that family of models does."""
     tokenizers = pytest.importorskip("tokenizers")

@@ -28,8 +28,7 @@ def refuse(device):
 
 @pytest.mark.parametrize("statistics", [None, refuse])
 def test_where_no_count_is_kept_the_meter_works_alone(monkeypatch, statistics):
-    if statistics:
-        pretend(monkeypatch, statistics)
+    pretend(monkeypatch, statistics)
     with MemoryMeter.of(nn.Linear(1, 1, bias=False)) as meter:
         torch.empty(100)
     assert (meter.log().peak, meter.log().allocated, meter.log().reserved) == (404, (), ())

@@ -210,14 +210,14 @@ def test_reading_the_log_early_changes_neither_it_nor_a_later_one():
     meter = MemoryMeter(lambda: held)
     with meter:
         first = block(100)
-    pieced, early = meter._new_samples(), meter.log()
+    early, pieced = meter.log(), meter._new_samples()
     with meter:
         block(10)
         held.update(gradients=[first], parameters=[made_elsewhere])  # both are dated back
-    pieced._extend(meter._new_samples())
     assert (early.peak_of("activations"), early.peak_of("gradients")) == (100, 0)
     assert levels(meter) == [0, 10, 0] and levels(meter, "gradients") == [0, 100]
     assert meter.log().peak == 117
+    pieced._extend(meter._new_samples())
     assert pieced == meter.log()
 
 

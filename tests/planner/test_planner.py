@@ -122,6 +122,16 @@ def test_inside_a_stage_an_output_and_its_gradient_are_freed_early(choices):
     assert_predicted(profile, narrow(), ADAM, [1, 2, 1], *choices, error=0.03)
 
 
+@pytest.mark.parametrize("master_weights", [True, False])
+def test_16_bit_weights_are_predicted_with_and_without_masters(master_weights):
+    model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(4))).bfloat16()
+    work = model, (torch.randn(4, 128).bfloat16(), torch.randint(128, (4,))), F.cross_entropy
+    profile = profile_model(*work, ADAM, microbatches=[2], dtypes=[None], master_weights=master_weights)
+    assert pick_plan(profile, 2).arguments.get("master_weights", True) == master_weights
+    for schedule in ("1f1b", "async"):
+        assert_predicted(profile, work, ADAM, [2, 2], schedule, 2, error=0.05)
+
+
 def test_between_processes_a_stage_does_not_hold_what_it_has_sent():
     profile = profile_model(*narrow(), ADAM, microbatches=[4], dtypes=[None])
     assert_predicted(profile, narrow(), ADAM, [2, 2], "gpipe", 4, True, error=0.05, backend="shm")
@@ -258,6 +268,24 @@ def test_it_finds_a_plan_whenever_one_fits_and_is_about_as_fast_as_the_best_of_a
         pick_plan(profile, 3, budgets[0] - 1, schedules=[schedule])
 
 
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zero-bubble"])
+def test_a_larger_budget_never_gives_a_slower_plan(profile, schedule):
+    """With uneven layers, the cuts whose slowest stage is fastest need not be those that the simulator prefers."""
+
+    def with_random_times(layer):
+        passes = layer.passes[4, None]._replace(forward_seconds=draw.random(), backward_seconds=draw.random())
+        return layer._replace(passes={(4, None): passes})
+
+    cuts = [[b - a for a, b in pairwise([0, *inner, 6])] for inner in combinations(range(1, 6), 2)]
+    budgets = sorted({max(predict_plan(profile, stages, schedule, 4).peaks) for stages in cuts})
+    draw = random.Random(0)
+    for _ in range(20):
+        uneven = Profile([with_random_times(layer) for layer in profile.layers])
+        plans = [pick_plan(uneven, 3, budget, schedules=[schedule]) for budget in budgets]
+        for tighter, roomier in pairwise(plans):
+            assert roomier.seconds <= tighter.seconds * (1 + 1e-8)
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_tie_goes_to_the_plainest_plan(workers):
     """The last layer has no weight gradients to defer, so with one micro-batch all take equally long."""
@@ -334,9 +362,11 @@ def test_a_bad_request_names_the_argument(profile, call, words):
         {"microbatches": [0]},
         {"dtypes": [torch.float32]},
         {"device": "abacus"},
+        {"device": ["cpu"]},
+        {"master_weights": "no"},
     ],
 )
 def test_a_bad_profile_names_the_argument(wrong):
     good = {"model": nn.Sequential(nn.Linear(2, 2)), "batch": (torch.ones(2, 2), torch.ones(2, 2))}
-    with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
+    with pytest.raises((TypeError, ValueError), match=rf"\b{next(iter(wrong))}\b"):
         profile_model(**good | {"loss_fn": F.mse_loss, "optimizer": ADAM} | wrong)
