@@ -47,6 +47,7 @@ class ContestWidget(RunWidget):
         self._tasks = _tasks_on(device, task)
         self._wants_run = False  # true from Run to Stop, even if a control has interrupted the run
         self._paused: tuple[object, Work] | None = None  # an interrupted contest's request, and its work
+        contenders = list(contenders)  # a copy, for "Reset the list"
         self.contenders = ContenderList(contenders)
         self._own_code = [
             code for row in contenders for code in (row.optimizer, row.remedy) if callable(code)

@@ -33,7 +33,9 @@ def describe(controls: Mapping[str, Control], settings: Mapping[str, Any]) -> di
     described: dict[str, list[str]] = {}
     for name, control in controls.items():
         label = control.label if control.label and control.label not in described else name
-        described[label] = _in_words(settings[name], getattr(control.field, "options", ()))
+        # An ipywidget's options may also be bare values, which are their own labels.
+        options = [pair for pair in getattr(control.field, "options", ()) if isinstance(pair, tuple)]
+        described[label] = _in_words(settings[name], options)
     return described
 
 
@@ -41,7 +43,7 @@ def _in_words(value: Any, options: Pairs) -> list[str]:
     for label, option in options:
         if option is value or option == value:
             return [label]
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return [words for item in value for words in _in_words(item, options)]
     if isinstance(value, bool):
         return ["yes" if value else "no"]
@@ -52,7 +54,8 @@ def slider(label: str, value: float, low: float, high: float, step: float = 1) -
     """A slider for a number from `low` to `high`. Its value is an int if all four numbers are."""
     if not low <= value <= high:
         raise ValueError(f"value must lie between low={low} and high={high}, not at {value}.")
-    kind = ipywidgets.IntSlider if isinstance(value + low + high + step, int) else ipywidgets.FloatSlider
+    is_whole = all(isinstance(number, int) for number in (value, low, high, step))
+    kind = ipywidgets.IntSlider if is_whole else ipywidgets.FloatSlider
     decimals = len(f"{step:f}".rstrip("0").partition(".")[2])
     return _labelled(label, kind(value, min=low, max=high, step=step, readout_format=f".{decimals}f"))
 
@@ -119,8 +122,9 @@ class Checkboxes(ipywidgets.Box):
 
     def __init__(self, options: Pairs, value: tuple[Any, ...]) -> None:
         self.options, self.choices = options, [option for _, option in options]
-        if any(chosen not in self.choices for chosen in value):
-            raise ValueError(f"value must be drawn from the options {self.choices}, unlike {value}.")
+        unknown = [chosen for chosen in value if chosen not in self.choices]
+        if unknown:
+            raise ValueError(f"value must be drawn from the options {self.choices}, unlike {unknown}.")
         boxes = [_checkbox(label, option in value) for label, option in options]
         super().__init__(boxes, layout={"flex_flow": "row wrap"})
         for box in boxes:

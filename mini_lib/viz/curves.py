@@ -78,9 +78,8 @@ def curves_figure(results: Sequence[ContenderResult], steps: int) -> CourseFigur
         band(timed, times, map(metric.curve, seeds), style)
 
     score = f"test {metric.name}"
-    for panel, label in zip(
-        figure.axes, ["training loss", "gap on stage 0 (RMS)", score, score], strict=True
-    ):
+    y_labels = {loss: "training loss", gap: "gap on stage 0 (RMS)", tested: score, timed: score}
+    for panel, label in y_labels.items():
         panel.set(xlabel="update", ylabel=label, xlim=(0, steps))
         panel.locator_params("x", nbins=3)  # ticks are most of the cost of drawing
         pin_labels(panel, left=0.55)

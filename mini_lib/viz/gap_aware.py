@@ -4,7 +4,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from matplotlib.figure import Figure
 
@@ -62,5 +61,8 @@ def comparison_figure(runs: Sequence[Progress], microbatches: int = 8) -> Figure
         for shared, _ in groups
     ]
     metric = LOSS if any(math.isnan(accuracy) for run in runs for accuracy in run.accuracies) else ACCURACY
-    results = map(partial(ContenderResult, metric=metric), contenders, names_of(contenders), groups.values())
-    return curves_figure(list(results), max(run.settings.steps for run in runs))
+    results = [
+        ContenderResult(contender, name, seeds, metric=metric)
+        for contender, name, seeds in zip(contenders, names_of(contenders), groups.values(), strict=True)
+    ]
+    return curves_figure(results, max(run.settings.steps for run in runs))

@@ -26,10 +26,10 @@ class Output:
 
     def __init__(self, model_id: str) -> None:
         self._model_id, self._name, self._shown = model_id, f"mini-lib-{model_id}", False
+        self._copy: dict[str, str] = {}
         # The style sheet that the live view holds. It hides the static copy.
-        self.style = (
-            f"<style>{STYLE_SHEET.read_text(encoding='utf-8')}.{self._name} {{ display: none }}</style>"
-        )
+        rules = STYLE_SHEET.read_text(encoding="utf-8")
+        self.style = f"<style>{rules}.{self._name} {{ display: none }}</style>"
 
     def keep(self, parts: Iterable[tuple[bytes, str]]) -> None:
         """Make the static copy from these pictures, each with the HTML of its table."""

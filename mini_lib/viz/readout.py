@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -46,7 +47,7 @@ def _readable(axes: Axes) -> Iterator[dict[str, Any]]:
         if len(kept):
             left, bottom, right, top = corners[kept].clip(frame.min, frame.max).reshape(-1, 4).T
             boxes = np.column_stack([left, height - top, right, height - bottom]).round().astype(int)
-            yield {"boxes": boxes.tolist(), "columns": list(_columns(axes, series, kept))}
+            yield {"boxes": boxes.tolist(), "columns": list(_columns(axes, series, kept.tolist()))}
 
 
 def _thinned(marks: np.ndarray, corners: np.ndarray) -> np.ndarray:
@@ -64,15 +65,22 @@ def _thinned(marks: np.ndarray, corners: np.ndarray) -> np.ndarray:
     return np.unique([marks[0], *extremes, marks[-1]])
 
 
-def _columns(axes: Axes, series: Series, kept: np.ndarray) -> Iterator[tuple[str, list[str]]]:
+def _columns(axes: Axes, series: Series, kept: list[int]) -> Iterator[tuple[str, list[str]]]:
     """The heading and the texts of each column. They use the axes' labels, and the ticks' names if they have any."""
     across, up = axis_labels(axes)
     headings, ticks = {"series": ""}, {across: tick_names(axes.xaxis), up: tick_names(axes.yaxis)}
-    for image in axes.images:
-        unit = image.colorbar and (image.colorbar.ax.get_ylabel() or image.colorbar.ax.get_xlabel())
+    if "row" in series.columns and axes.images:
+        bar = axes.images[0].colorbar
+        unit = bar and (bar.ax.get_ylabel() or bar.ax.get_xlabel())
         headings |= {"column": across, "row": up, "value": plain(unit or "value")}
     for column, cells in series.columns.items():
-        heading, shown = headings.get(column, column), np.array(cells, dtype=object)[kept]
+        heading = headings.get(column, column)
+        shown = cells[kept].tolist() if isinstance(cells, np.ndarray) else [cells[mark] for mark in kept]
         names = ticks.get(heading, {})
-        if heading or not UNNAMED.fullmatch(shown[0]):
-            yield heading, [names.get(cell) or as_text(cell) for cell in shown]
+        if column != "series" or not UNNAMED.fullmatch(shown[0]):
+            yield heading, [names.get(cell) or _text(cell) for cell in shown]
+
+
+def _text(cell: Any) -> str:
+    """A value as the pointer shows it. A missing number, such as that of a masked cell, reads "none"."""
+    return "none" if isinstance(cell, float) and math.isnan(cell) else as_text(cell)

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 from torch import nn
 
 from mini_lib.course.device import Device, pick_device
@@ -64,16 +66,23 @@ def plot_memory(logs: Mapping[str, MemoryLog | None]) -> CourseFigure:
             axes.update_datalim([(0, 0), (1, 1)])  # round limits, if all the panels are empty
         axes.set_title(literal(title), fontsize=11)
     for axes in figure.axes:
-        axes.set(
-            xlabel="time under the meter (ms)", xlim=(0, None), ylabel=f"memory ({unit})", ylim=(0, None)
-        )
+        axes.set(xlabel="time under the meter (ms)", xlim=(0, None))
+        axes.set(ylabel=f"memory ({unit})", ylim=(0, None))
         axes.label_outer()
-    handles = max(([*axes.collections, *axes.lines] for axes in figure.axes), key=len)
+    _add_legend(figure, [log for log in logs.values() if log])
+    figure.numbers = lambda: [row for title, log in logs.items() if log for row in _samples(title, log)]
+    return figure
+
+
+def _add_legend(figure: Figure, logs: Sequence[MemoryLog]) -> None:
+    """Name all that any of the logs has, or every kind of memory if nothing has been measured yet."""
+    kinds = [kind for kind in STACKING_ORDER if any(log.peak_of(kind) for log in logs)] or STACKING_ORDER
+    handles: list[Any] = [Patch(color=MEMORY_COLOURS[kind], label=kind) for kind in kinds]
+    if any(log.allocated for log in logs):
+        handles += [Line2D([], [], label=name, **style) for name, style in ALLOCATOR_STYLES.items()]
     figure.legend(
         handles=handles, loc="upper center", ncols=7, frameon=False, columnspacing=1, handlelength=1.4
     )
-    figure.numbers = lambda: [row for title, log in logs.items() if log for row in _samples(title, log)]
-    return figure
 
 
 def _unit(logs: Mapping[str, MemoryLog | None]) -> str:
@@ -102,9 +111,9 @@ def _draw_log(axes: Axes, log: MemoryLog, unit: str) -> None:
     kinds = list(filter(log.peak_of, STACKING_ORDER)) or STACKING_ORDER
     sizes = {f"{kind} ({unit})": np.divide(log.by_kind[kind], UNITS[unit]) for kind in kinds}
     colours = [MEMORY_COLOURS[kind] for kind in kinds]
-    axes.stackplot(times, *sizes.values(), labels=kinds, colors=colours, step="post", linewidth=0)
+    axes.stackplot(times, *sizes.values(), colors=colours, step="post", linewidth=0)
     for name, series in _allocator_lines(log).items():
-        axes.step(times, np.divide(series, UNITS[unit]), where="post", label=name, **ALLOCATOR_STYLES[name])
+        axes.step(times, np.divide(series, UNITS[unit]), where="post", **ALLOCATOR_STYLES[name])
     # Each sample holds until the next.
     boxes = np.column_stack([times, 0 * times, [*times[1:], times[-1]], sum(sizes.values())])
     add_series(axes, boxes, {"time (ms)": times, **sizes})
@@ -128,9 +137,8 @@ def memory_view(
         picture = partial(_plot_steps, logs, notes)
         yield picture
         chosen = choose(modules, classes, names)
-        notes.append(
-            f"Recomputed: {shorten(', '.join(chosen), 200) or 'nothing'}. That is {len(chosen)} in all."
-        )
+        listed = shorten(", ".join(chosen), 200) or "nothing"
+        notes.append(f"Recomputed: {listed}. That is {len(chosen)} in all.")
         step_optimizer = idle_optimizer(optimizer, work.model)
         for title in logs:
             try:

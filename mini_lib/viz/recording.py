@@ -4,7 +4,6 @@ Everything that depends on a pipeline's rules is worked out here, so the browser
 docs/explorer.md describes the format.
 """
 
-import json
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -103,7 +102,7 @@ def record(run: Run, first_batch: int = 0) -> Recording:
             f"of {batches:,}. Pass first_batch= to see another."
         )
     # What began earlier stays if it still bears on what a stage holds.
-    latest = {box.event.stage: box for box in before}.values()
+    latest = set({box.event.stage: box for box in before}.values())  # each stage's last one
     shown = [box for box in before if box in latest or max(box.taken or 0, box.until or 0) >= start] + inside
     if isinstance(run, Trace):
         _read_meters(shown, run)
@@ -171,4 +170,7 @@ def _notes(run: Run, measured: bool) -> Iterator[str]:
 
 def _short(time: float | None, scale: float) -> float | None:
     """Scale a time, and round it to ten digits, which keeps the JSON small."""
-    return time and json.loads(f"{time * scale:.10g}")
+    if time is None:
+        return None
+    rounded = float(f"{time * scale:.10g}")
+    return int(rounded) if rounded.is_integer() else rounded

@@ -55,7 +55,8 @@ def _stacked(pictures: Sequence[bytes]) -> bytes:
     whole, png = Image.new("RGB", (0, 0)), io.BytesIO()
     for picture in pictures:
         image, top = Image.open(io.BytesIO(picture)), whole.height
-        whole = ImageOps.expand(whole, (0, 0, max(0, image.width - whole.width), image.height), "white")
+        extra_width = max(0, image.width - whole.width)
+        whole = ImageOps.expand(whole, (0, 0, extra_width, image.height), "white")
         whole.paste(image, (0, top))
     whole.save(png, "png")
     return png.getvalue()
@@ -88,8 +89,10 @@ def _csv(results: Mapping[str, Result], rows_from: Callable[[Result], Rows]) -> 
             rows.append({**row, **origin})
             origin["[notes]"] = ""  # only the first row has them
     text, headings = io.StringIO(), headings_of(bare_rows + rows)  # the results' own columns come first
-    for line in [headings, *(map(row.get, headings) for row in rows)]:
-        csv.writer(text).writerow(map(_cell, line))
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, headings))
+    for row in rows:
+        writer.writerow(_cell(row.get(heading)) for heading in headings)
     return text.getvalue().encode("utf-8-sig", "replace")  # without the mark, Excel guesses another encoding
 
 

@@ -32,12 +32,12 @@ def plot_schedules(timelines: Mapping[str, Timeline]) -> Figure:
 
     rows = len(timelines) + enlarged
     panel = min(0.2 + 0.28 * max(map(len, held.values())), 3.2)  # in inches
-    gap = 0.82 if enlarged else 0.62
+    gap, top, bottom = 0.82 if enlarged else 0.62, 0.65, 0.55
     figure, axes = new_figure(
         rows,
         2,
-        size=(9, 1.2 + rows * (panel + gap) - gap),
-        margins=(0.6, 0.1, 0.55, 0.65),
+        size=(9, rows * (panel + gap) - gap + top + bottom),
+        margins=(0.6, 0.1, bottom, top),
         spacing=(0.04, gap / panel),
         grid=False,
         squeeze=False,
@@ -49,7 +49,8 @@ def plot_schedules(timelines: Mapping[str, Timeline]) -> Figure:
         left.set_title(f"{literal(name)}: {_summary(timeline)}", loc="left", fontsize=11)
         _draw_held(right, held[name], max(map(max, held.values())))
     left.set_xlabel("time (simulated)")
-    axes[0, 1].set_title("activations held\n(micro-batches)", fontsize=9)
+    axes[0, 1].set_xlabel("activations held\n(micro-batches)", fontsize=9)  # Pin finds the axis by its label
+    axes[0, 1].xaxis.set_label_position("top")  # underneath, the timeline's last tick would run into it
     if enlarged:
         _draw_enlarged(left, axes[-1, 0], events, ENLARGED_BOXES * shortest)
         axes[-1, 1].remove()
@@ -60,7 +61,7 @@ def plot_schedules(timelines: Mapping[str, Timeline]) -> Figure:
     figure.numbers = lambda: [
         {"schedule": name, **row}
         for name, timeline in timelines.items()
-        for row in rows_of(event_columns(timeline.events, 1.0, "simulated"))
+        for row in rows_of(event_columns(timeline.events, scale=1.0, unit="simulated"))
     ]
     return figure
 

@@ -42,13 +42,13 @@ def series_of(axes: Axes) -> Iterator[Series]:
             x, y = np.transpose(line.get_xydata())
             name = name_of(line, line.get_gid() or f"line {number}")  # a gid names it outside the legend
             yield _named(name, [x, y, x, y], {across: x, up: y})
-    for number, bars in enumerate(axes.containers):
-        if isinstance(bars, BarContainer):
-            edges = np.reshape([bar.get_bbox().extents for bar in bars], (-1, 4)).T
-            x, y = (edges[:2] + edges[2:]) / 2
-            columns = {across: x, up: y}
-            columns[up if bars.orientation == "vertical" else across] = bars.datavalues
-            yield _named(name_of(bars, f"bars {number}"), edges, columns)
+    bar_groups = [container for container in axes.containers if isinstance(container, BarContainer)]
+    for number, bars in enumerate(bar_groups):
+        edges = np.reshape([bar.get_bbox().extents for bar in bars], (-1, 4)).T
+        x, y = (edges[:2] + edges[2:]) / 2
+        columns = {across: x, up: y}
+        columns[up if bars.orientation == "vertical" else across] = np.asarray(bars.datavalues)
+        yield _named(name_of(bars, f"bars {number}"), edges, columns)
     for image in axes.images:
         if axes.axison and len(image.get_shape()) == 2:  # any other is a photograph
             yield _cells(image)
@@ -76,9 +76,9 @@ def _named(name: str, edges: ArrayLike, columns: Mapping[str, Any]) -> Series:
 
 def axis_labels(axes: Axes) -> tuple[str, str]:
     """Two different labels for a panel's x and y axes. Of panels that share an axis, often only one labels it."""
-    across = axes.get_xlabel() or max(map(Axes.get_xlabel, axes.get_shared_x_axes().get_siblings(axes)))
-    up = axes.get_ylabel() or max(map(Axes.get_ylabel, axes.get_shared_y_axes().get_siblings(axes)))
-    across, up = plain(across or "x"), plain(up or "y")
+    x_labels = map(Axes.get_xlabel, [axes, *axes.get_shared_x_axes().get_siblings(axes)])
+    y_labels = map(Axes.get_ylabel, [axes, *axes.get_shared_y_axes().get_siblings(axes)])
+    across, up = plain(next(filter(None, x_labels), "x")), plain(next(filter(None, y_labels), "y"))
     return (f"{across} (x)", f"{up} (y)") if across == up else (across, up)
 
 

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -29,7 +29,7 @@ MOST_ROW_NUMBERS = 8
 LEGEND_NAMES: dict[str, str] = {Kind.WEIGHT: "weight gradient", Kind.STEP: "update"}
 SAVED_FIELDS = ("replica", "worker", "stage", "batch", "microbatch", "version", "delay")
 
-Label = str | Callable[[Event], object] | None
+Label = Literal["microbatch", "version"] | Callable[[Event], object] | None
 
 
 def draw_timeline(
@@ -52,7 +52,7 @@ def draw_timeline(
     >>> draw_timeline(axes, events, unit="forward passes")
     >>> legend = figure.legend(handles=action_legend(events), loc="outside upper center", ncols=4)
     """
-    if isinstance(label, str):
+    if label is not None and not callable(label):
         check_choice("label", label, ("microbatch", "version"))
         label = attrgetter(label)
     workers = sorted({(event.replica, event.worker) for event in events})
@@ -61,17 +61,20 @@ def draw_timeline(
     axes.grid(False)
     if not events:
         return
+    row_of = {worker: row for row, worker in enumerate(workers)}
     boxes, texts, updates, by_colour = [], [], [], defaultdict(list)
     for number, event in enumerate(events):
-        row, end = workers.index((event.replica, event.worker)), event.end * scale
+        row, end = row_of[event.replica, event.worker], event.end * scale
         boxes.append((event.start * scale, row - BOX_HEIGHT / 2, end, row + BOX_HEIGHT / 2))
         texts.append(str(label(event)) if label and event.kind != Kind.STEP else "")
-        opacity = 1 if event.stage == event.worker else 0.5
+        opacity = 1 if event.stage == event.worker or event.kind == Kind.STEP else 0.5
         by_colour[ACTION_COLOURS[event.kind], opacity].append(number)
         if event.kind == Kind.STEP:  # it may take no time at all, so it gets a line as well as a box
             updates.append([(end, row - 0.5), (end, row + 0.5)])
-    _Boxes(axes, corners_of(boxes), texts, by_colour)
-    axes.add_collection(LineCollection(updates, colors=INK, linewidths=1.2))
+    drawn = _Boxes(axes, corners_of(boxes), texts, by_colour)
+    lines = LineCollection(updates, colors=ACTION_COLOURS["step"], linewidths=1.2)
+    for collection in (drawn, drawn.labels, lines):
+        axes.add_collection(collection, autolim=False)
     add_series(axes, boxes, event_columns(events, scale, unit))
     first, last = min(event.start for event in events) * scale, max(event.end for event in events) * scale
     axes.set_xlim(first, last + ((last - first) * 0.005 or 1))
@@ -109,7 +112,7 @@ def _number_rows(axes: Axes, workers: list[tuple[int, int]]) -> None:
 
 
 class _Boxes(PathCollection):
-    """Boxes with a label in each, which add themselves to `axes`. `by_colour` lists each colour's boxes by number.
+    """Boxes, and the `labels` that go in them. `by_colour` lists each colour's boxes by number.
 
     The boxes of a colour are one path, so thin ones have no seams between them. The labels are outlines, which draw
     far faster than a `Text` for each. What fits is decided at each drawing, since the limits may change until then.
@@ -122,7 +125,7 @@ class _Boxes(PathCollection):
         paths = [Path.make_compound_path_from_polys(corners[group]) for group in self._groups]
         super().__init__(paths, facecolors=list(by_colour), edgecolors="white")
         outlines, self._text_widths = zip(*map(_outline, texts), strict=True)
-        self._labels = PathCollection(
+        self.labels = PathCollection(
             outlines,
             offsets=corners.mean(1),
             offset_transform=axes.transData,
@@ -131,8 +134,6 @@ class _Boxes(PathCollection):
             linewidths=0,
             zorder=3,
         )
-        axes.add_collection(self, autolim=False)
-        axes.add_collection(self._labels, autolim=False)
 
     def draw(self, renderer: RendererBase) -> None:
         pixels = self.get_transform().transform(self._corners.reshape(-1, 2)).reshape(-1, 4, 2)
@@ -140,9 +141,9 @@ class _Boxes(PathCollection):
         # White edges would hide thin boxes. Snapping to whole pixels is crisp, but drops boxes thinner than one.
         edges = [0.72 if np.median(widths[group]) > 2.5 else 0 for group in self._groups]
         self.set(linewidth=edges, snap=any(edges))
-        sizes = np.minimum((widths - 3) / self._text_widths, heights).clip(max=LARGEST_LABEL) // 1
+        sizes = np.floor(np.minimum((widths - 3) / self._text_widths, heights)).clip(max=LARGEST_LABEL)
         fits = sizes >= SMALLEST_LABEL
-        self._labels.set(sizes=fits * sizes**2, visible=fits.any())
+        self.labels.set(sizes=fits * sizes**2, visible=fits.any())
         super().draw(renderer)
 
 

@@ -51,7 +51,8 @@ def device_names(trace: Trace) -> str:
 
 def meter_times(trace: Trace, stage: int) -> np.ndarray:
     """The times of a stage's memory log, on the trace's clock. The meter's starts with the stage's first action."""
-    began = next((event.start for event in trace.events if event.stage == stage), 0.0)
+    starts = (event.start for event in trace.events if event.stage == stage and event.replica == 0)
+    began = next(starts, 0.0)
     times = np.array(trace.memory[stage].times)
     return began + (times - times[0])
 
@@ -71,17 +72,17 @@ def _draw_losses(axes: Axes, losses: Sequence[float]) -> None:
 def _draw_gaps(axes: Axes, trace: Trace) -> None:
     """Plot each stale stage's mean gap in each batch, over its micro-batches and replicas."""
     axes.set(title="Gap", ylabel="weights' move (RMS)")
-    measured = [event for event in trace.events if event.gap is not None]
-    stale = {event.stage for event in measured if event.delay}
+    gaps: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))  # by stage and batch
+    for event in trace.events:
+        if event.gap is not None:
+            gaps[event.stage][event.batch].append(event.gap)
+    stale = {event.stage for event in trace.events if event.delay and event.gap is not None}
     for stage, style in _stage_styles(trace, stale).items():
-        gaps: dict[int, list[Any]] = defaultdict(list)
-        for event in measured:
-            if event.stage == stage:
-                gaps[event.batch].append(event.gap)
-        _draw_by_batch(axes, {batch: sum(sizes) / len(sizes) for batch, sizes in gaps.items()}, **style)
+        means = {batch: sum(sizes) / len(sizes) for batch, sizes in gaps[stage].items()}
+        _draw_by_batch(axes, means, **style)
     _fit_by_batch(axes)
     if stale:
-        axes.legend(frameon=True, edgecolor="none")
+        axes.legend(frameon=True, edgecolor="none", fontsize=9)
     elif any(event.delay for event in trace.events):
         _say(axes, "Not measured: no copy of a\nforward's weights was kept.")
     else:
@@ -115,8 +116,9 @@ def _draw_last_batches(axes: Axes, trace: Trace) -> None:
         title += " (CUDA events)" if trace.cuda_events else " (launches only)"
     axes.set_title(title)
     if shown:
+        handles = action_legend(shown)
         axes.legend(
-            handles=action_legend(shown), loc="lower right", bbox_to_anchor=(1, 1), ncols=4, borderpad=0
+            handles=handles, loc="lower right", bbox_to_anchor=(1, 1), ncols=4, borderpad=0, fontsize=9
         )
     else:
         _say(axes, "No action has run.")

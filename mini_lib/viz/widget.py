@@ -21,7 +21,7 @@ from mini_lib.viz.inbox import message_waits, model_ids_under, readable_kernel, 
 from mini_lib.viz.isolation import Isolation
 from mini_lib.viz.layout import Pane, message_html, row
 from mini_lib.viz.outputs import Output
-from mini_lib.viz.pinning import draw_together
+from mini_lib.viz.pinning import Pin
 from mini_lib.viz.result import Result, State
 from mini_lib.viz.saving import save_results
 from mini_lib.viz.style import FOR_LIGHT_THEMES, RUN_AT_ONCE, ran_on
@@ -56,9 +56,14 @@ class Widget:
         self.device, self._draw, self._controls = device, draw, controls
         self.controls = {name: control.field for name, control in controls.items()}
         self.error: Exception | None = None
-        self._pin: Result | None = None
+        self._pin: Pin | None = None
         self._build_view()
-        self._open()
+        try:
+            self._open()
+        except Exception as error:
+            _drop_frames(error)  # a notebook keeps the last error that a cell has raised
+            gc.collect()
+            raise
         for field in self.controls.values():
             field.observe(self._on_change, "value")
 
@@ -72,7 +77,7 @@ class Widget:
 
     def pin(self) -> None:
         """Keep the present result in view, and draw the next ones on the same scales."""
-        self._pin = self._require_result()
+        self._pin = Pin(self._require_result())
         self._present(self.result)
         self._button_message.value = message_html("Pinned. The next result will be drawn on the same scales.")
 
@@ -83,8 +88,8 @@ class Widget:
     def save(self, name: str | os.PathLike[str] = "results/result") -> list[Path]:
         """Write what is shown to `name`-1.png, .svg and .csv, or under the next number that is free."""
         results = {"latest": self._require_result()}
-        if self._pin and self._pin is not self.result:
-            results["pinned"] = self._pin
+        if self._pin and self._pin.result is not self.result:
+            results["pinned"] = self._pin.result
         pictures = [pane.picture.value for pane in self._panes.children]
         paths = save_results(Path(name).expanduser().absolute(), results, pictures)
         self._button_message.value = message_html(
@@ -146,9 +151,9 @@ class Widget:
 
     def _present(self, result: Result) -> None:
         """Put a result in view, beside the pinned one if there is one."""
-        if self._pin and self._pin is not result:
-            png, pinned_png = draw_together(result, self._pin)
-            self._pinned.show(pinned_png, self._pin.html)
+        if self._pin and self._pin.result is not result:
+            png, pinned_png = self._pin.beside(result)
+            self._pinned.show(pinned_png, self._pin.result.html)
             self._panes.children = [self._latest, self._pinned]
         else:
             png = result.png

@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from matplotlib.colors import LogNorm
 
+from mini_lib.schedule import make_schedule, simulate
 from mini_lib.viz.controls import option_slider, slider
 from mini_lib.viz.pinning import MOST_FAINT_LINES
+from mini_lib.viz.schedules import plot_schedules
 from mini_lib.viz.series import series_of
 from mini_lib.viz.style import new_figure, to_png
 from mini_lib.viz.widget import RunWidget, Widget
@@ -140,3 +142,69 @@ def test_a_pinned_run_keeps_its_table_and_is_remembered_as_it_was():
     assert bytes(widget.picture.value) == to_png(ramp(9), ["n: 9"])
     apply(widget, n=3)
     assert bytes(widget.picture.value) == alone
+
+
+def test_a_detail_stays_apart_from_the_overview_with_the_same_label():
+    def two_views(n):
+        figure, (overview, detail) = new_figure(1, 2, size=(3, 2), margins=MARGINS)
+        overview.set(ylabel="loss", ylim=(0, 100 * n))
+        detail.set(ylabel="loss", ylim=(0, n))
+        return figure
+
+    assert pinned_and_latest(two_views, 1, 2, y_limits) == ([(0, 200), (0, 2)],) * 2
+
+
+def test_every_image_of_a_grid_that_grows_gets_the_same_colours():
+    def heat(n):
+        figure, _ = new_figure(1, n, size=(3, 2), margins=MARGINS)
+        for axes in figure.axes:
+            axes.imshow(np.ones((2, 2)), vmin=0, vmax=12 / n)
+        return figure
+
+    def ranges(figure):
+        return {axes.images[0].get_clim() for axes in figure.axes}
+
+    assert pinned_and_latest(heat, 1, 3, ranges) == ({(0, 12)},) * 2
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "faint"),
+    [(("loss",), ("gap", "loss"), [0, 1]), (("loss",), ("loss", "loss"), [0, 0])],
+    ids=["it has moved", "it could be either"],
+)
+def test_faint_curves_go_only_into_the_panel_that_is_theirs(first, second, faint):
+    def panels(labels):
+        figure, _ = new_figure(1, len(labels), size=(3, 2), margins=MARGINS)
+        for axes, label in zip(figure.axes, labels, strict=True):
+            axes.plot([0, len(labels)])
+            axes.set(xlabel="update", ylabel=label)
+        return figure
+
+    def count(figure):
+        return [len(axes.lines) - 1 for axes in figure.axes]
+
+    assert pinned_and_latest(panels, first, second, count)[1] == faint
+
+
+def test_named_ticks_that_only_go_further_share_their_limits():
+    def named(n):
+        return ramp(n, yticks=range(1, n), yticklabels=[f"{tick} GB" for tick in range(1, n)])
+
+    assert pinned_and_latest(named, 2, 8, y_limits) == ([(1 / 8, 8)],) * 2
+
+
+def test_the_activations_of_different_numbers_of_schedules_share_a_scale():
+    def schedules(names):
+        return plot_schedules({name: simulate(make_schedule(name, 2, 8)) for name in names})
+
+    old, new = pinned_and_latest(schedules, ("1f1b",), ("1f1b", "gpipe"), lambda fig: fig.axes[1].get_xlim())
+    assert old == new
+
+
+def test_the_pinned_result_is_redrawn_only_when_its_limits_change():
+    widget, drawings = Widget(ramp, n=slider("n", 8, 2, 9)), []
+    widget.pin()
+    widget.figure.canvas.mpl_connect("draw_event", drawings.append)
+    for n, count in [(2, 1), (3, 1), (9, 2), (4, 3)]:
+        apply(widget, n=n)
+        assert len(drawings) == count

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from mini_lib.viz.bars import draw_stacks
+from mini_lib.viz.saving import numbers_of
 from mini_lib.viz.style import new_figure, to_png
 from scripts.execute_notebooks import with_palette
 
@@ -76,3 +77,24 @@ def test_a_long_curve_is_thinned_and_keeps_its_spike():
     axes.plot(np.arange(100_000) == 54_321)
     rows = [row for _, row in marks_of(to_png(figure))]
     assert len(rows) <= 202 and {"x": "54,321", "y": "1"} in rows
+
+
+def test_a_cell_with_no_number_reads_none():
+    figure, axes = blank()
+    axes.imshow([[1, np.nan]])
+    assert [row["value"] for _, row in marks_of(to_png(figure))] == ["1", "none"]
+
+
+def test_a_curve_over_a_heat_map_keeps_its_own_headings():
+    figure, axes = blank()
+    axes.imshow([[1, 2]])
+    axes.plot([0], [0])
+    axes.set(xlabel="row", ylabel="loss")
+    assert marks_of(to_png(figure))[0][1] == {"row": "0", "loss": "0"}
+
+
+def test_error_bars_do_not_count_in_the_names_of_bars():
+    figure, axes = blank()
+    axes.bar([0], [1], yerr=0.1)
+    axes.bar([1], [2], yerr=0.1)
+    assert [row["series"] for row in numbers_of(figure)] == ["bars 0", "bars 1"]

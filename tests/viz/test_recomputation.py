@@ -173,3 +173,14 @@ def test_frozen_weights_get_no_state_and_a_model_of_only_those_is_refused():
 def test_a_loss_that_does_not_suit_the_output_is_explained(loss_fn, message):
     with pytest.raises(ValueError, match=message):
         memory_view(*nanogpt(1)[:2], loss_fn)
+
+
+def test_the_legend_names_the_kinds_of_every_panel_and_all_kinds_before_a_run():
+    def legend(logs):
+        return {text.get_text() for text in plot_memory(logs).legends[0].get_texts()}
+
+    def only(held):
+        return MemoryLog([0.0, 1.0], {kind: [MIB * (kind == held)] * 2 for kind in KINDS})
+
+    assert legend({"A": only("parameters"), "B": only("gradients")}) == {"parameters", "gradients"}
+    assert legend({"A": None}) == set(KINDS)

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from mini_lib.viz import style
+from mini_lib.viz.caption import _lines
 from mini_lib.viz.style import literal, new_figure, ran_on, to_png
 
 
@@ -63,3 +64,9 @@ def test_literal_text_is_drawn_as_typed(text):
 def test_things_that_share_a_figure_do_not_share_a_colour(name):
     colours = getattr(style, name)
     assert len(set(colours.values())) == len(colours)
+
+
+def test_a_caption_breaks_between_phrases_or_else_between_words():
+    phrases = ["Stages: 8", "Schedule: interleaved", "one two three four five six seven eight nine ten"]
+    lines = _lines(phrases, width=150)
+    assert lines[:2] == phrases[:2] and " ".join(lines[2:]) == phrases[2]

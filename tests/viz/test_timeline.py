@@ -76,8 +76,16 @@ def test_odd_input():
     assert not np.array_equal(picture(events, label=lambda _: r"$\no{$")[1], blank)
     with pytest.raises(ValueError, match="Unknown label 'colour'"):
         picture(events, label="colour")
+    with pytest.raises(ValueError, match="Unknown label True"):
+        picture(events, label=True)
 
 
 def test_the_legend_lists_only_what_occurs():
     names = [handle.get_label() for handle in action_legend(events_of("gpipe", 2, 2))]
     assert names == ["forward", "backward", "update"]
+
+
+def test_an_update_is_dark_on_every_stage():
+    *_, update = events_of("gpipe", 1, 1)
+    axes, pixels = picture([update._replace(stage=1, start=0, end=1)])
+    assert colour_at(axes, pixels, 0.5, 0) == ACTION_COLOURS["step"]

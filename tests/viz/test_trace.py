@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from mini_lib import Pipeline
+from mini_lib.memory import MemoryLog
 from mini_lib.pipeline import Trace
 from mini_lib.schedule import make_schedule, simulate
 from mini_lib.viz.style import to_png
+from mini_lib.viz.trace import meter_times
 from tests.pipeline.plain import data, mlp, sgd
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -69,3 +71,9 @@ def test_on_a_gpu_it_says_what_was_timed(monkeypatch, cuda_events, words):
         devices=[torch.device(name) for name in ("cuda:0", "cpu", "cuda:1")], cuda_events=cuda_events
     )
     assert words in drawn(trace)["Timeline"].get_title("left") and trace.plot().device == "Mock GPU and CPU"
+
+
+def test_a_meter_starts_with_the_first_action_of_replica_0():
+    first, *_ = simulate(make_schedule("gpipe", 1, 1)).events
+    events = [first._replace(replica=1, start=1.0), first._replace(start=2.0)]
+    assert list(meter_times(Trace([1.0], events, {0: MemoryLog([7.0, 8.0], {})}), 0)) == [2, 3]

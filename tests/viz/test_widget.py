@@ -334,3 +334,28 @@ def test_in_an_event_loop_a_run_and_the_readers_cells_take_turns_undisturbed(cou
     own, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(7)
     assert log == [*((step, torch.rand(1, generator=own).item(), True) for step in range(3)), "closed"]
     assert readers == [torch.rand(1, generator=theirs).item() for _ in readers]
+
+
+@pytest.mark.parametrize("shell", [Widget, RunWidget])
+def test_an_error_at_the_opening_keeps_its_line_but_none_of_its_tensors(shell):
+    tensors = []
+
+    def draw():
+        held = {"tensor": torch.ones(1)}
+        held["itself"] = held
+        tensors.append(weakref.ref(held["tensor"]))
+        raise torch.OutOfMemoryError("out of memory")
+
+    def steps():
+        yield draw()
+
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        shell(draw if shell is Widget else steps)
+    assert [tensor() for tensor in tensors] == [None]
+    assert "raise torch.OutOfMemoryError" in caught.value.__notes__[0]
+
+
+def test_a_control_may_hold_an_ipywidget_whose_options_have_no_labels():
+    field = ipywidgets.RadioButtons(options=["SGD", "Adam"])
+    widget = Widget(picture_of, value=Control(field, field, "Optimizer"))
+    assert widget.result.caption == ["Optimizer: SGD"]
