@@ -69,7 +69,7 @@ def _columns(axes: Axes, series: Series, kept: list[int]) -> Iterator[tuple[str,
     """The heading and the texts of each column. They use the axes' labels, and the ticks' names if they have any."""
     across, up = axis_labels(axes)
     headings, ticks = {"series": ""}, {across: tick_names(axes.xaxis), up: tick_names(axes.yaxis)}
-    if "row" in series.columns and axes.images:
+    if axes.images and {"row", "column", "value"} <= series.columns.keys():  # the cells of a heat map
         bar = axes.images[0].colorbar
         unit = bar and (bar.ax.get_ylabel() or bar.ax.get_xlabel())
         headings |= {"column": across, "row": up, "value": plain(unit or "value")}
