@@ -14,7 +14,7 @@ def batchnorm() -> Figure:
         (55, "The same batch on two replicas", 4, [r"$\mu_0,\ \sigma^2_0$", r"$\mu_1,\ \sigma^2_1$"]),
     ]:
         sheet.title(left, 2.5, name)
-        samples = sheet.row(left + 2.6, 8, 4.8, 5, range(8), [VERMILION] + [GREY] * 7)
+        samples = sheet.row(left + 2.6, 8, 4.2, 5, range(8), [VERMILION] + [GREY] * 7, gap=1)
         for index, sample in enumerate(samples):
             sheet.arrow((sample.x, 10.5), (sample.x, 15), INK if index < size else GREY, style="<|-|>")
         sheet.row(left + 2.6 * size, 17.2, 5.2 * size - 1, 4.4, statistics, [INDIGO], gap=1)

@@ -65,16 +65,17 @@ def sweep_figure(runs: Mapping[tuple[str, int], Sequence[TrainingRun]], experime
     """Plot the final loss and accuracy for each (order, replicas), with a dot for each seed."""
     title = "On a few replicas, sorting lowers the training loss, but also the test accuracy"
     figure = _loss_and_accuracy(title, "simulated replicas (samples on each)")
+    left, right = figure.axes
     counts = sorted({replicas for _, replicas in runs})
     ticks = [f"{count} ({BATCH_SIZE // count})" for count in counts]
     for order, style in ORDER_STYLES.items():
-        scores = [
-            [(run.final_loss, 100 * run.final_accuracy) for run in runs[order, count]] for count in counts
-        ]
-        for axes, by_seed in zip(figure.axes, np.transpose(scores), strict=True):
-            axes.plot(ticks, by_seed.T, linewidth=0, alpha=0.6, **style)
-            axes.plot(ticks, by_seed.mean(0), markersize=0, label=order, **style)
-    figure.axes[0].legend(frameon=False)
+        losses = np.array([[run.final_loss for run in runs[order, count]] for count in counts])
+        accuracies = np.array([[100 * run.final_accuracy for run in runs[order, count]] for count in counts])
+        for axes, values in [(left, losses), (right, accuracies)]:
+            axes.plot(ticks, values, style["marker"], color=style["color"], markersize=4, alpha=0.6)
+            axes.plot(ticks, values.mean(1), markersize=0, label=order, **style)
+    left.set_ylabel("final training loss (cross-entropy)")
+    left.legend(frameon=False)
     return ran_on(figure, experiment.device)
 
 
@@ -89,14 +90,12 @@ def training_figure(whole: TrainingRun, split: TrainingRun, label: str, order: s
     ]:
         updates, accuracies = list(run.accuracies), 100 * np.array([*run.accuracies.values()])
         losses = np.reshape(run.losses, (-1, STEPS_BETWEEN_TESTS)).mean(1)
-        for axes, values, form, top in [
-            (left, losses, ": {:.2f}", 2.4),
-            (right, accuracies, ": {:.1f}%", 100),
-        ]:
+        for axes, values, form in [(left, losses, ": {:.2f}"), (right, accuracies, ": {:.1f}%")]:
             latest = form.format(values[-1]) if updates else ""
             axes.plot(updates, values, markersize=4, label=name + latest, **style)
             axes.legend(frameon=False)
-            axes.axis((0, 1.03 * steps, 0, top))
+    left.set(xlim=(0, 1.03 * steps), ylim=(0, 2.4))
+    right.set(xlim=(0, 1.03 * steps), ylim=(0, 100))
     return figure
 
 

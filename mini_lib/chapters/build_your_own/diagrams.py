@@ -10,7 +10,7 @@ from mini_lib.viz.style import GREEN, PINK
 def engine() -> Figure:
     """Draw the parts of the engine, numbered by the step that writes each."""
     sheet = Diagram(33)
-    train = sheet.node(46, 4, 32, 5.5, "4  train")
+    train = sheet.node(50, 4, 40, 5.5, "4  train")
     stages = ["1  Stage", "5  RecomputingStage", "6  StashingStage", "7  GapAwareStage"]
     for x, job, parts, colour in [
         (17, "Schedules: the order", ["2  synchronous_actions", "6  asynchronous_actions"], PINK),

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mini_lib.chapters.common.checking import random_doubles, read_schedule, weights_of
-from mini_lib.chapters.common.training import training_steps
+from mini_lib.chapters.common.training import train_plain
 from mini_lib.course.exercise import WrongAnswer, require, require_close
 from mini_lib.course.models import residual_mlp
 from mini_lib.course.ranks import RankError, Ranks
@@ -118,7 +118,7 @@ def error_of(
         sgd(reference.parameters()).step()
     else:
         make_actions = parts["synchronous_actions"]
-        list(training_steps(reference, sgd(reference.parameters()), batches))
+        train_plain(reference, sgd(reference.parameters()), batches)
     train_with(parts, model, batches, stage, make_actions, microbatches, run)
     return (weights_of(model) - weights_of(reference)).abs().max().item()
 

@@ -7,16 +7,16 @@ from matplotlib.figure import Figure
 
 from mini_lib.chapters.build_your_own.experiments import Parts
 from mini_lib.chapters.build_your_own.scoreboard import TARGETS, Score, scores
+from mini_lib.chapters.common.diagram import Diagram
 from mini_lib.course.device import Device, pick_device
 from mini_lib.viz.controls import slider
-from mini_lib.viz.sketch import Sketch
 from mini_lib.viz.style import GREEN, GREY, VERMILION
 from mini_lib.viz.widget import Drawing, RunWidget
 
 
 def plot_scores(board: Sequence[Score]) -> Figure:
     """Draw a table with a line for each target: its limit, the reference solution's score and the reader's."""
-    sheet, met = Sketch(42), sum(score.met for score in board)
+    sheet, met = Diagram(42), sum(score.met for score in board)
     sheet.title(
         2, 3, f"The reference solution meets all {len(board)} targets, and your engine meets {met} so far"
     )

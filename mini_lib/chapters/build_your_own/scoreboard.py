@@ -18,7 +18,7 @@ from mini_lib.chapters.build_your_own.experiments import (
     timeline_of,
     train_with,
 )
-from mini_lib.chapters.common.training import training_steps
+from mini_lib.chapters.common.training import train_plain
 from mini_lib.course.data import accuracy, batches, fashion_mnist
 from mini_lib.course.device import sized
 from mini_lib.course.exercise import checker
@@ -90,7 +90,7 @@ def scores(parts: Parts, device: torch.device, seed: int = 0) -> Iterator[Score]
         return misclassified(model)
 
     plain = residual_mlp(seed=seed).to(device)
-    list(training_steps(plain, scheduled_sgd(plain.parameters()), data))
+    train_plain(plain, scheduled_sgd(plain.parameters()), data)
     comparison = f" (plain PyTorch: {misclassified(plain):.0%})"
     measures: list[Callable[[], float]] = [
         lambda: bubble("synchronous_actions"),

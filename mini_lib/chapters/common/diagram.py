@@ -1,7 +1,7 @@
 """Diagrams that are made of rows of boxes, with arrows that lead from one box to the next."""
 
 from collections.abc import Iterable
-from itertools import count, cycle, pairwise, starmap
+from itertools import count, cycle, pairwise
 from typing import NamedTuple
 
 from mini_lib.viz.sketch import Point, Sketch
@@ -53,8 +53,10 @@ class Diagram(Sketch):
             for centre, label, colour in zip(count(x, width + gap), labels, cycle(colours))
         ]
 
-    def link(self, path: Iterable[Box | Point], colour: str = INK, words: str = "") -> None:
+    def link(
+        self, path: Iterable[Box | Point], colour: str = INK, words: str = "", font: str = "sans-serif"
+    ) -> None:
         """Draw an arrow from each box or point of `path` to the next, with `words` above each arrow."""
-        for start, end in pairwise(starmap(Box, path)):
+        for start, end in pairwise(Box(*place) for place in path):
             self.arrow(start.edge_towards(end), end.edge_towards(start), colour)
-            self.say((start.x + end.x) / 2, start.y - 3, words)
+            self.say((start.x + end.x) / 2, start.y - 3, words, family=font)

@@ -37,7 +37,7 @@ class RunningTable:
     """A chapter's new lines, under the recorded lines of the chapters before it."""
 
     def __init__(self, chapter: int, lines: list[Line]) -> None:
-        self.lines = lines
+        self.chapter, self.lines = chapter, lines
         self.rows = [
             HEADINGS,
             *(_cells_of(earlier, line, "recorded") for earlier, line in recorded_lines(before=chapter)),
@@ -50,7 +50,7 @@ class RunningTable:
     def _repr_mimebundle_(self, **_options: object) -> dict[str, Any]:
         table = f'<table><caption style="text-align: left">{CAPTION}</caption>'
         for row in self.rows:
-            weight = "normal" if row[-1].startswith("recorded") else "bold"
+            weight = "bold" if row is HEADINGS or row[0] == str(self.chapter) else "normal"
             cells = "".join(f'<td style="text-align: left">{html.escape(cell)}</td>' for cell in row)
             table += f'<tr style="font-weight: {weight}">{cells}</tr>'
         return {"text/html": f"{table}</table>", LINES: {"lines": [line._asdict() for line in self.lines]}}

@@ -21,3 +21,9 @@ def training_steps(
         loss.backward()
         optimizer.step()
         yield loss.detach()
+
+
+def train_plain(model: nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[Any]) -> None:
+    """Make all the updates of `training_steps` at once, for a caller that does not need the losses."""
+    for _ in training_steps(model, optimizer, batches):
+        pass

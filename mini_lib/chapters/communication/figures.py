@@ -30,9 +30,10 @@ def plot_comparison(*timelines: Timeline) -> Figure:
     panels = {}
     for title, timeline in zip_longest(TITLES, timelines):
         result = f"{1000 * timeline.duration:.0f} ms, bubble {timeline.bubble:.0%}" if timeline else "not yet"
-        panels[f"{title}: {result}"] = events = timeline.events if timeline else []
+        panels[f"{title}: {result}"] = timeline.events if timeline else []
     figure = plot_timelines(panels, panel_height=1.3, scale=1000, unit="ms")
-    _draw_messages(figure.axes[-1], events)
+    if len(timelines) == len(TITLES):
+        _draw_messages(figure.axes[-1], timelines[-1].events)
     return figure
 
 
@@ -43,9 +44,8 @@ def _draw_messages(axes: Axes, events: Sequence[Event]) -> None:
         if sender.bytes:
             start = starts[sender.kind, sender.microbatch, 1 - sender.stage]
             height = 0.8 if sender.stage else 0.2
-            axes.annotate(
-                "", (start, 1 - height), (1000 * sender.end, height), arrowprops={"arrowstyle": "-|>"}
-            )
+            tail, head = (1000 * sender.end, height), (start, 1 - height)
+            axes.annotate("", head, tail, arrowprops={"arrowstyle": "-|>"})
 
 
 def run_comparison(

@@ -77,7 +77,8 @@ def price_at(prices: dict[tuple[int, int], float], stages: int, microbatches: in
         raise ValueError(
             f"No run had a mean delay above {known[-1][0]:g}. Use fewer stages, or more micro-batches."
         )
-    return float(np.interp(delay, *np.transpose(known)))
+    delays, known_prices = zip(*known, strict=True)
+    return float(np.interp(delay, delays, known_prices))
 
 
 def time_per_update(workers: int, microbatches: int, conditions: Conditions = IDEAL) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """The figures of the chapter on comparing optimizers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -33,25 +34,28 @@ def plot_optimizers(runs: Sequence[Progress], title: str) -> Figure:
 
 
 def plot_worth(conditions: Mapping[str, Conditions]) -> Figure:
-    """Draw a map of `time_ratio` for each of four titled conditions.
+    """Draw a map of `time_ratio` for each of the titled conditions, two to a row.
 
     A bold figure rests on recorded runs with those very settings. The others are interpolated.
     """
-    figure, panels = new_figure(2, 2, size=(9, 4.6), grid=False)
+    rows = math.ceil(len(conditions) / 2)
+    figure, _ = new_figure(rows, min(2, len(conditions)), size=(9, 0.6 + 2 * rows), grid=False)
+    for spare in figure.axes[len(conditions) :]:
+        spare.remove()
     trained = recorded_prices()
-    for axes, (title, own) in zip(panels.flat, conditions.items(), strict=True):
+    for axes, (title, own) in zip(figure.axes, conditions.items(), strict=True):
         grid = [[time_ratio(workers, count, own) for count in MICROBATCHES] for workers in WORKERS]
         image = axes.imshow(grid, aspect="auto", cmap="RdBu_r", norm=LogNorm(0.25, 4))
-        axes.set_xticks(range(len(MICROBATCHES)), MICROBATCHES)
-        axes.set_yticks(range(len(WORKERS)), WORKERS)
-        axes.set(title=title, xlabel="micro-batches", ylabel="workers")
+        axes.set_xticks(range(len(MICROBATCHES)), map(str, MICROBATCHES))
+        axes.set_yticks(range(len(WORKERS)), map(str, WORKERS))
+        axes.set(xlabel="micro-batches", ylabel="workers")
+        axes.set_title(title, size=10)
         for (y, x), ratio in np.ndenumerate(grid):
             colour = INK if 0.45 < ratio < 2.2 else "white"
             weight = "bold" if (WORKERS[y], MICROBATCHES[x]) in trained else "normal"
             axes.text(x, y, f"{ratio:.2f}", ha="center", va="center", color=colour, weight=weight)
-    label = "async's time / synchronous time (simulated)"
-    figure.colorbar(
-        image, ax=panels, label=label, ticks=[0.25, 0.5, 1, 2, 4], format="{x:g}"
-    ).minorticks_off()
+    label = "async's time / synchronous time\n(simulated)"
+    scale = figure.colorbar(image, ax=figure.axes, label=label, ticks=[0.25, 0.5, 1, 2, 4], format="{x:g}")
+    scale.minorticks_off()
     figure.suptitle("Async is clearly faster only with fewer micro-batches than workers")
     return figure

@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.plotting import mark_limit, plot_bars
+from mini_lib.chapters.common.plotting import GB, ROOM_FOR_TOTALS, mark_limit, plot_bars
 from mini_lib.viz.controls import option_slider
 from mini_lib.viz.widget import Widget
 
@@ -14,20 +14,18 @@ TOKENS = 4096  # in a micro-batch
 
 def zero_figure(billions: float, replicas: int, microbatches: int, bandwidth: float) -> Figure:
     """Plot each method's model state and time per update, in mixed precision. `bandwidth` is in GB/s."""
-    computing = 6e9 * billions * TOKENS * microbatches / FLOPS_PER_SECOND
-    one_collective = 2 * billions * (replicas - 1) / replicas / bandwidth
+    parameters = billions * 1e9
+    computing = 6 * parameters * TOKENS * microbatches / FLOPS_PER_SECOND
+    one_collective = 2 * parameters * (replicas - 1) / replicas / (bandwidth * GB)
     memory, time = [], []
-    sizes = {"parameters": 2 * billions, "gradients": 2 * billions, "optimizer state": 12 * billions}
-    # Each stage of ZeRO shards one more kind of tensor.
-    for sharded, collectives in [
-        (None, 2),
-        ("optimizer state", 2),
-        ("gradients", microbatches + 1),
-        ("parameters", 3 * microbatches),
-    ]:
-        if sharded:
-            sizes[sharded] /= replicas
-        memory.append(dict(sizes))
+    for stage, collectives in enumerate([2, 2, microbatches + 1, 3 * microbatches]):
+        memory.append(
+            {
+                "parameters": 2 * billions / (replicas if stage >= 3 else 1),
+                "gradients": 2 * billions / (replicas if stage >= 2 else 1),
+                "optimizer state": 12 * billions / (replicas if stage >= 1 else 1),
+            }
+        )
         time.append({"computing": computing, "communicating": collectives * one_collective})
 
     # No stage communicates less than the one before, so the first that fits is the fastest.
@@ -36,7 +34,7 @@ def zero_figure(billions: float, replicas: int, microbatches: int, bandwidth: fl
     panels = {"Model state on each GPU (GB)": memory, "Time of one update (s)": time}
     figure = plot_bars(f"Calculated: {verdict}", METHODS, panels)
     mark_limit(figure.axes[0], GPU_MEMORY, f"limit: {GPU_MEMORY} GB")
-    figure.axes[0].set_xlim(0, 1.35 * max(GPU_MEMORY, 16 * billions))
+    figure.axes[0].set_xlim(0, ROOM_FOR_TOTALS * max(GPU_MEMORY, sum(memory[0].values())))
     return figure
 
 

@@ -9,7 +9,8 @@ from mini_lib.viz.sketch import ACTIVATIONS, FORWARD, WEIGHTS
 def lora() -> Figure:
     """Draw a frozen linear layer with its adapter."""
     sheet = Diagram(25)
-    source, result = sheet.row(8, 12, 14, 5, ["input $x$", "add, to get $y$"], [ACTIVATIONS], gap=70)
+    source = sheet.node(8, 12, 14, 5, "input $x$", ACTIVATIONS)
+    result = sheet.node(92, 12, 14, 5, "add, to get $y$", ACTIVATIONS)
     frozen = sheet.node(50, 6, 44, 9, "the pretrained matrix $A$: frozen")
     down, up = sheet.row(36, 19, 16, 7, ["$A_{down}$: trained", "$A_{up}$: trained"], [WEIGHTS], gap=12)
     sheet.link([source, frozen, result], FORWARD)
@@ -30,5 +31,5 @@ def tape() -> Figure:
     later = sheet.row(27, 22, 19, 6, ["played back", "runs", "runs"], [None, WEIGHTS, WEIGHTS], gap=10)
     sheet.link([(11.5, 22), *later], FORWARD)
     sheet.link([embed, later[0]], ACTIVATIONS)
-    sheet.say(42, 15, "the tape, with embed's result")
+    sheet.say(28.5, 15, "the tape, with embed's result", ha="left")
     return sheet.figure

@@ -9,7 +9,14 @@ from itertools import accumulate, pairwise
 
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.plotting import Bar, draw_bars, mark_limit, parts_legend, plot_bars
+from mini_lib.chapters.common.plotting import (
+    ROOM_FOR_TOTALS,
+    Bar,
+    draw_bars,
+    mark_limit,
+    parts_legend,
+    plot_bars,
+)
 from mini_lib.chapters.common.running_table import MIB
 from mini_lib.planner import Plan, Profile, pick_plan
 from mini_lib.viz.controls import choice, option_slider, slider
@@ -36,9 +43,8 @@ def plot_profile(profile: Profile) -> Figure:
     sizes = []
     for index, layer in enumerate(profile.layers):
         passes = layer.passes[profile.settings[0]]
-        times.append(
-            {"computing": 1000 * (passes.forward_seconds + passes.backward_seconds + layer.update.seconds)}
-        )
+        seconds = passes.forward_seconds + passes.backward_seconds + layer.update.seconds
+        times.append({"computing": 1000 * seconds})
         own = sum(weight.size for weight in layer.weights if weight.users[0] == index)
         sizes.append(
             {
@@ -50,9 +56,8 @@ def plot_profile(profile: Profile) -> Figure:
             }
         )
     panels = {"time of a training step (ms)": times, "memory (MiB)": _in_mebibytes(sizes)}
-    return ran_on(
-        plot_bars("A layer's memory does not predict its time", short_names(profile), panels), profile.device
-    )
+    figure = plot_bars("A layer's memory does not predict its time", short_names(profile), panels)
+    return ran_on(figure, profile.device)
 
 
 @lru_cache(maxsize=32)  # every redraw shows them all
@@ -69,17 +74,19 @@ def fastest_plans(profile: Profile, workers: int, schedule: str) -> list[Plan]:
 def plot_plan(profile: Profile, workers: int, budget: float, schedule: str) -> Figure:
     """Plot the fastest plan within `budget` MiB among those for all other budgets, and its devices' memory."""
     plan = pick_plan(profile, workers, budget * MIB, schedules=[schedule])
-    figure, (times, memory) = new_figure(2, size=(9, 5.6), margins=(1.9, 0.2, 0.9, 1.0), sharex=True)
-    right = 1.35 * _on_one_device(profile)
+    figure, (times, memory) = new_figure(
+        2, size=(9, 5.6), margins=(1.9, 0.2, 0.9, 1.0), spacing=(0, 0.2), sharex=True
+    )
+    right = ROOM_FOR_TOTALS * _on_one_device(profile)
     for count in range(1, min(MAX_DEVICES, len(profile.layers)) + 1):
         points = [_point_of(other) for other in fastest_plans(profile, count, schedule)]
-        least, fastest = points[0]
-        points.insert(0, (max(right, least), fastest))  # the fastest plan holds for all larger budgets
+        need, milliseconds = points[0]
+        points.insert(0, (max(right, need), milliseconds))  # the fastest plan holds for all larger budgets
         label = f"{count} device{'s' * (count > 1)}"
         times.step(*zip(*points, strict=True), linewidth=3 if count == workers else 1, label=label)
     times.plot(*_point_of(plan), "o", color=INK, gid="the chosen plan")
     times.set(ylabel="simulated time\nof a step (ms)", ylim=(0, None))
-    times.legend(loc=(0, 1), ncols=4, frameon=False)
+    times.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
 
     names = short_names(profile)
     spans = pairwise([0, *accumulate(plan.arguments["stages"])])

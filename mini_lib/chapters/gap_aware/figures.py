@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from mini_lib.chapters.common.plotting import add_legend
@@ -40,14 +41,17 @@ def accuracy_figure(
         for method, points in lines.items():
             xs = sorted(points)
             style = {"color": METHOD_COLOURS[method], "marker": "o", "markersize": 4, "label": method}
-            band(axes, xs, list(zip(*map(points.get, xs), strict=True)), style)
-        axes.set(title=name, xlabel=across, ylabel="test accuracy (%)", xscale="log")
+            curve_of_each_seed = np.transpose([points[x] for x in xs]).tolist()
+            band(axes, xs, curve_of_each_seed, style)
+        axes.set_title(name, size=10)
+        axes.set(xlabel=across, ylabel="test accuracy (%)", xscale="log")
         axes.minorticks_off()
         if across != "learning rate":
             axes.set_xticks(sorted({run.settings.stages for run in runs}))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.label_outer()
-    axes.set_ylim(bottom=100 * min(run.accuracy for runs in panels.values() for run in runs))
-    figure.suptitle(title)
-    add_legend(figure, axes.lines)
+    first = figure.axes[0]
+    first.set_ylim(bottom=100 * min(run.accuracy for runs in panels.values() for run in runs))
+    figure.suptitle(title, size=11)
+    add_legend(figure, first.lines)
     return figure

@@ -25,21 +25,19 @@ def tradeoff_figure(by_blocks: Costs, by_segment: Costs) -> Figure:
     """Plot the extra FLOPs against the peak of activations, by blocks recomputed and by the length of a segment."""
     figure, axes = new_figure(size=(9, 3.6))
     _, plain_flops = by_blocks[0]
-    for costs, label, name, colour in [
-        (by_blocks, "some blocks, each alone", "{} blocks", INDIGO),
-        (by_segment, "all blocks, in segments of k", "k = {}", WINE),
+    # Each family's labels lie on the side of its line that faces away from the other family.
+    for costs, label, name, colour, offset in [
+        (by_blocks, "some blocks, each alone", "{} blocks", INDIGO, (-24, -14)),
+        (by_segment, "all blocks, in segments of k", "k = {}", WINE, (0, 8)),
     ]:
         points = [(peak / MIB, 100 * (flops / plain_flops - 1)) for peak, flops in costs.values()]
         axes.plot(*np.transpose(points), "o-", color=colour, label=label)
         for key, point in zip(costs, points, strict=True):
-            axes.annotate(name.format(key), point, (4, 5), textcoords="offset points", color=colour)
-    axes.set(
-        xlabel="peak of activations (MiB)",
-        ylabel="extra FLOPs (%)",
-        xmargin=0.12,
-        ymargin=0.15,
-        xlim=(0, None),
-    )
+            axes.annotate(
+                name.format(key), point, offset, textcoords="offset points", ha="center", color=colour
+            )
+    axes.margins(y=0.15)
+    axes.set(xlabel="peak of activations (MiB)", ylabel="extra FLOPs (%)", xlim=(0, None))
     axes.legend(frameon=False)
     figure.suptitle("Recomputing more blocks trades FLOPs for memory, and longer segments cost more of both")
     return figure
@@ -54,7 +52,8 @@ def memory_widget(device: Device = None) -> RunWidget:
     ) -> Iterator[Drawing]:
         yield partial(step_figure, None)
         whole = Plan(blocks, segment, offload).apply(make_workload(device))
-        parts = zip(*(tensor.chunk(microbatches) for tensor in whole.batch), strict=True)
+        inputs, targets = whole.batch
+        parts = zip(inputs.chunk(microbatches), targets.chunk(microbatches), strict=True)
         works = [replace(whole, batch=Examples(*part)) for part in parts]
         for log in watch_memory(works, idle_optimizer(optimizer, whole.model, foreach=False)):
             yield partial(step_figure, log)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mini_lib.checks import check_choice
 from mini_lib.course.data import Examples, fashion_mnist
 from mini_lib.course.models import char_transformer, seeded, small_resnet
 from mini_lib.course.precision import FORMATS, AssortedOps
@@ -25,6 +26,7 @@ def small_transformer(blocks: int, seed: int = 0) -> tuple[nn.Module, Examples]:
 
 def example(name: str) -> tuple[nn.Module, Tensor]:
     """Return a model that is small enough to list operation by operation, and an input for it."""
+    check_choice("model", name, MODELS)
     if name == "ResNet":
         return small_resnet(blocks=1, width=8), fashion_mnist(flat=False)[0].inputs[:8]
     if name == "transformer":

@@ -21,11 +21,14 @@ from mini_lib.course.policies import compare_policies
 from mini_lib.course.precision import FORMATS
 from mini_lib.viz.controls import choice, option_slider, slider
 from mini_lib.viz.precision import show_policies
+from mini_lib.viz.series import add_series
 from mini_lib.viz.style import GREY, INK, VERMILION, dtype_colour, new_figure
 from mini_lib.viz.widget import Widget
 
 # float16 rounds to zero whatever is at most half of its smallest number, 2 ** -24.
 FLOAT16_LOW, FLOAT16_NORMAL, FLOAT16_HIGH = -25, -14, math.log2(65520)
+SMALLEST_SHOWN, LARGEST_SHOWN = -48, 42  # the ends of the histogram, as powers of two
+OVERFLOW_HEIGHT = 140  # where the crosses go, above the error of 100%
 
 
 def policy_widget(device: Device = None) -> Widget:
@@ -41,7 +44,9 @@ def policy_widget(device: Device = None) -> Widget:
 
 def scaling_figure(study: GradientStudy, scale_power: int, microbatch_power: int) -> Figure:
     """Plot the scaled gradients against float16's range, and the resulting error at each loss scale."""
-    figure, (left, right) = new_figure(1, 2, margins=(0.7, 0.15, 0.55, 0.4), grid=False)
+    figure, (left, right) = new_figure(
+        1, 2, size=(8, 3.6), margins=(0.65, 0.15, 0.55, 0.4), grid=False, width_ratios=(3, 2)
+    )
     _draw_sizes(left, study.log2_sizes.numpy() + scale_power - microbatch_power)
     _draw_errors(right, study, scale_power, microbatch_power)
     return figure
@@ -52,15 +57,18 @@ def _draw_sizes(axes: Axes, sizes: np.ndarray) -> None:
     # The subnormal numbers have fewer digits. They lie under only one of the two bands, and so are paler.
     for low in (FLOAT16_LOW, FLOAT16_NORMAL):
         axes.axvspan(low, FLOAT16_HIGH, color=dtype_colour("float16"), alpha=0.13, linewidth=0)
-    axes.text(-4.5, 0.93, "the range of float16", ha="center", transform=axes.get_xaxis_transform())
-    counts, edges = np.histogram(sizes, range(-48, 43))
+    counts, edges = np.histogram(sizes, range(SMALLEST_SHOWN, LARGEST_SHOWN + 1))
     percents = 100 * counts / len(sizes)
+    top = percents.max()
     axes.stairs(percents, edges, fill=True, color=GREY)
-    axes.plot(edges[:-1] + 0.5, percents, linewidth=0, gid="histogram")  # for the pointer and Save to read
-    axes.plot(sizes.max(), 0.5, "v", color=INK, gid="marker of the largest")  # the tail is too thin to see
+    bins = np.column_stack([edges[:-1], np.zeros_like(percents), edges[1:], percents])
+    add_series(axes, bins, {"log2 from": edges[:-1], "log2 to": edges[1:], "gradients (%)": percents})
+    axes.text((FLOAT16_LOW + FLOAT16_HIGH) / 2, 1.1 * top, "the range of float16", ha="center", va="center")
+    # The tail is too thin to see, so mark its end.
+    axes.plot(sizes.max(), 0.04 * top, "v", color=INK, gid="marker of the largest")
+    axes.set(xlabel="log2 of a scaled gradient", xlim=(SMALLEST_SHOWN, LARGEST_SHOWN))
+    axes.set(ylabel="gradients (%)", ylim=(0, 1.2 * top), xticks=[FLOAT16_LOW, FLOAT16_NORMAL, 0, 16])
     lost, infinite = _percentage(sizes <= FLOAT16_LOW), _percentage(sizes >= FLOAT16_HIGH)
-    axes.set(xlabel="log2 of a scaled gradient", xlim=(-48, 42), xticks=[FLOAT16_LOW, FLOAT16_NORMAL, 0, 16])
-    axes.set(ylabel="gradients (%)", ylim=(0, 1.2 * percents.max()))
     axes.set_title(f"In float16, {lost} become zero and {infinite} infinite", size=10)
 
 
@@ -69,7 +77,7 @@ def _draw_errors(axes: Axes, study: GradientStudy, scale_power: int, microbatch_
     for name, errors in study.errors.items():
         percents = np.array([100 * errors[power - microbatch_power] for power in SCALE_POWERS])
         axes.plot(SCALE_POWERS, percents, ".-", color=dtype_colour(name), label=name)
-        crosses = np.where(np.isfinite(percents), np.nan, 140)
+        crosses = np.where(np.isfinite(percents), np.nan, OVERFLOW_HEIGHT)
         axes.scatter(SCALE_POWERS, crosses, s=16, color=dtype_colour(name), marker="x")
     axes.axvline(scale_power, color=INK, linewidth=1)
     axes.set(xlabel="log2 of the loss scale", ylabel="error of the weights' gradient (%)", ylim=(0.02, 200))

@@ -15,10 +15,10 @@ def boundary() -> Figure:
     ]:
         sheet.say(x, 2.5, f"{name}, with a graph of its own")
         sheet.box(x, 15, 37, 20, colour=None)
-        sheet.link(
-            sheet.row(x - 13, 11, 8, 6, [first, "layers", last], [ACTIVATIONS, WEIGHTS], gap=5), FORWARD
-        )
-        sheet.link([(x + 14, 21), (x - 14, 21)], BACKWARD, call)
-    sheet.link([(39, 11), (61, 11)], FORWARD, "y.detach()")
+        inputs, outputs = sheet.row(x - 14, 11, 5, 6, [first, last], [ACTIVATIONS], gap=23)
+        layers = sheet.node(x, 11, 13, 6, "layers", WEIGHTS)
+        sheet.link([inputs, layers, outputs], FORWARD)
+        sheet.link([(x + 14, 21), (x - 14, 21)], BACKWARD, call, font="monospace")
+    sheet.link([(39, 11), (61, 11)], FORWARD, "y.detach()", font="monospace")
     sheet.link([(61, 21), (39, 21)], BACKWARD, r"$\partial \ell / \partial y$, from .grad")
     return sheet.figure

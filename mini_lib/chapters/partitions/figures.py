@@ -6,7 +6,7 @@ from itertools import pairwise
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from mini_lib.chapters.common.plotting import plot_bars
+from mini_lib.chapters.common.plotting import ROOM_FOR_TOTALS, plot_bars
 from mini_lib.chapters.partitions.experiments import Cost, layers_of_stages, measure_layers, stage_costs
 from mini_lib.course.device import Device, pick_device
 from mini_lib.viz.controls import choice, slider
@@ -34,7 +34,7 @@ def plot_stages(layers: Sequence[Cost], stages: Sequence[int]) -> Figure:
         },
     )
     # The scale is that of the widest output of any layer, so that a small message looks small.
-    figure.axes[-1].set_xlim(0, 1.35 * max(layer.output_bytes for layer in layers) / KIB)
+    figure.axes[-1].set_xlim(0, ROOM_FOR_TOTALS * max(layer.output_bytes for layer in layers) / KIB)
     figure.numbers = lambda: [
         {"stage": name, **cost._asdict()} for name, cost in zip(names, costs, strict=True)
     ]

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.plotting import GB, add_legend, label_row, mark_limit
+from mini_lib.chapters.common.plotting import GB, HALO, add_legend, mark_limit
 from mini_lib.course.cluster import RECOMPUTE, Cluster, Strategy
 from mini_lib.course.cost_model import predict
 from mini_lib.course.published import A100, FITTED, H100, RUNS, Run
@@ -34,9 +34,9 @@ def _draw_sum(axes: Axes, parts: Mapping[str, float], unit: str, mark: float, ma
     *starts, total = accumulate(parts.values(), initial=0.0)
     colours = [*(MEMORY_COLOURS.get(name, INDIGO) for name in parts), GREY]
     sizes = [*parts.values(), total]
-    bars = axes.barh([*parts, "total"], sizes, left=[*starts, 0], color=colours)
-    labels = [f"{size:,.2f}" for size in sizes]
-    axes.bar_label(bars, labels, padding=4, bbox={"color": "white", "pad": 1})
+    bars = axes.barh([*parts, "total"], sizes, height=0.7, left=[*starts, 0], color=colours)
+    labels = [f"{size:,.2f}" if size < 10 else f"{size:,.1f}" for size in sizes]
+    axes.bar_label(bars, labels, padding=4, bbox=HALO)
     mark_limit(axes, mark, mark_label)
     axes.set(xlabel=unit, xlim=(0, 1.4 * max(total, mark)))
     axes.invert_yaxis()
@@ -44,7 +44,7 @@ def _draw_sum(axes: Axes, parts: Mapping[str, float], unit: str, mark: float, ma
 
 def plot_terms(terms: Mapping[str, float], published: float) -> Figure:
     """Plot how the terms of a predicted update add up, against the published seconds."""
-    figure, axes = new_figure(grid=False)
+    figure, axes = new_figure(size=(8, 4), grid=False)
     _draw_sum(axes, terms, "predicted seconds for one update", published, f"published: {published:.1f} s")
     figure.suptitle(f"The terms add up to {sum(terms.values()) / published:.0%} of the published time")
     return figure
@@ -57,11 +57,11 @@ def plot_runs() -> Figure:
     figure, axes = new_figure(size=(8, 5.6), grid=False)
     band = axes.barh(names, 0.2 * published, left=0.9 * published, color=PALE, label="within 10%")
     axes.plot(published, names, "|", color=INK, markersize=11, markeredgewidth=2, label="published")
-    axes.plot(published * (1 + errors), names, "o", color=BLUE, label="predicted")
-    for row, (name, run) in enumerate(RUNS.items()):
-        label_row(axes, row, "fitted" if name in FITTED else f"{run.error:+.0%}")
-    label_row(axes, -1, "error")
-    axes.set(xlabel="MFU (%)", ylabel="run (GPUs)", xlim=(25, 70), ylim=(len(RUNS), -1.6))
+    axes.plot(published * (1 + errors), names, "o", color=BLUE, markersize=5, label="predicted")
+    column = ["fitted" if name in FITTED else f"{run.error:+.0%}" for name, run in RUNS.items()]
+    for row, words in enumerate(["error", *column], start=-1):
+        axes.text(1.02, row, words, va="center", transform=axes.get_yaxis_transform())
+    axes.set(xlabel="MFU (%)", ylabel="run (GPUs)", xlim=(25, 65), ylim=(len(RUNS) - 0.4, -0.6))
     add_legend(figure, [*axes.lines, band])
     figure.suptitle(f"Every published run is predicted to within {abs(errors).max():.0%}")
     return figure

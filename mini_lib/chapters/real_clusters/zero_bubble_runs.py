@@ -53,4 +53,15 @@ class ProfiledRun(NamedTuple):
         return 1000 * self.microbatches * self.microbatch_size / self.gpus / timeline.duration
 
 
-PROFILED_RUN = ProfiledRun("14.6B", 46, 16, 1, 48, 11.347, 11.248, 8.132, 0.377, (1.40, 1.54, 1.61))
+PROFILED_RUN = ProfiledRun(
+    name="14.6B",
+    blocks=46,
+    gpus=16,
+    microbatch_size=1,
+    microbatches=48,
+    forward=11.347,
+    backward=11.248,
+    weight=8.132,
+    transfer=0.377,
+    measured=(1.40, 1.54, 1.61),
+)

@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from mini_lib.course.schedules import TITLES, simulate_workers
-from mini_lib.schedule import DeadlockError, make_schedule, simulate
+from mini_lib.schedule import DeadlockError, Kind, make_schedule, simulate
 from mini_lib.viz.controls import choice, slider, text
 from mini_lib.viz.explorer import explore
 from mini_lib.viz.schedules import plot_schedules
@@ -18,11 +18,13 @@ MAX_TYPED_LINES, MAX_TYPED_CHARACTERS = 16, 10_000
 def no_flush_figure() -> Figure:
     """Draw eight batches with no flush, and link one forward pass of stage 0 to its backward pass."""
     timeline = simulate_workers("async", workers=4, microbatches=1, batches=8)
+    forward, backward = (
+        event for event in timeline.events if (event.stage, event.batch) == (0, 4) and event.kind != Kind.STEP
+    )
     figure = plot_schedules({"No flush": timeline})
-    axes = figure.axes[0]
-    # On stage 0, F4 ends at 13 and B4 starts at 22.
-    axes.plot([13, 22], [-0.75, -0.75], "|-", color=INDIGO, linewidth=2, clip_on=False)
-    axes.text(22.4, -0.8, "3 updates between F4 and B4", color=INDIGO, va="center")
+    axes, words = figure.axes[0], f"{backward.delay} updates between F4 and B4"
+    axes.plot([forward.end, backward.start], [-0.75, -0.75], "|-", color=INDIGO, linewidth=2, clip_on=False)
+    axes.text(backward.start + 0.4, -0.8, words, color=INDIGO, va="center")
     axes.set_title(
         "With no flush, the weights change while a batch is in flight", loc="left", size=11, pad=17
     )

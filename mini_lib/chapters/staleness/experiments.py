@@ -16,6 +16,7 @@ def descend(
     >>> descend(curvature=1, lr=0.5, delay=1, steps=3)
     [1.0, 0.5, 0.0, -0.25]
     """
+    require_integers(0, delay=delay, steps=steps)
     path, velocity = [start], 0.0
     for step in range(steps):
         velocity = momentum * velocity + curvature * path[max(0, step - delay)]

@@ -15,6 +15,7 @@ from mini_lib.course.schedules import longest_delay
 from mini_lib.course.tasks import fashion_task
 from mini_lib.schedule import Event, Kind, make_schedule, simulate
 from mini_lib.viz.controls import log_slider, option_slider, slider
+from mini_lib.viz.curves import FAR
 from mini_lib.viz.staleness import (
     CAPS,
     MOMENTA,
@@ -24,9 +25,9 @@ from mini_lib.viz.staleness import (
 from mini_lib.viz.style import GREY, INK, METHOD_COLOURS, PALE, literal, new_figure, until_lost
 from mini_lib.viz.widget import RunWidget, Widget
 
-GENTLE = 0.2  # the bowl's curvature along the weight p. Along the steep weight q it is 1.
+GENTLE, STEEP = 0.2, 1.0  # the bowl's curvatures along its two weights, p and q
 BOWL_STEPS = 150
-DELAYS = range(16)
+LONGEST_DELAY = 15
 SYNCHRONOUS, STALE = METHOD_COLOURS["synchronous"], METHOD_COLOURS["stale"]
 
 
@@ -42,14 +43,14 @@ def bowl_figure(paths: Mapping[str, tuple[Sequence[float], Sequence[float]]]) ->
 
 def _draw_bowl(axes: Axes, xs: Sequence[float], ys: Sequence[float], title: str, colour: str) -> None:
     """Draw the bowl's contours, and a path across it up to the point where it leaves the picture."""
-    for height in np.arange(0.8, 6, 0.8):
-        axes.add_patch(Ellipse((0, 0), height / GENTLE**0.5, height, fill=False, color=PALE))
-    shown = until_lost(ys, limit=2.2)
+    for size in np.arange(0.8, 6, 0.8):
+        width, height = size / GENTLE**0.5, size / STEEP**0.5
+        axes.add_patch(Ellipse((0, 0), width, height, fill=False, color=PALE, linewidth=1.5))
+    shown = until_lost(ys, limit=2.2).clip(-FAR, FAR)
     axes.plot(xs[: len(shown)], shown, ".-", color=colour, linewidth=0.9, markersize=3)
     axes.plot(0, 0, "+", color=INK, markersize=10)
-    axes.set(
-        title=title, xlabel="weight p (gentle)", ylabel="weight q (steep)", xlim=(-3.5, 2), ylim=(-2.2, 2.2)
-    )
+    axes.set(xlabel="weight p (gentle)", ylabel="weight q (steep)", xlim=(-3.5, 2), ylim=(-2.2, 2.2))
+    axes.set_title(title, size=11)
 
 
 def edge_figure(delay: int, lr: float, momentum: float) -> Figure:
@@ -57,18 +58,20 @@ def edge_figure(delay: int, lr: float, momentum: float) -> Figure:
     figure, (bowl, chart) = new_figure(1, 2, margins=(0.6, 0.2, 0.55, 0.35), grid=False)
     colour = STALE if delay else SYNCHRONOUS
     xs = descend(GENTLE, lr, delay, momentum, BOWL_STEPS, start=-3)
-    ys = descend(1, lr, delay, momentum, BOWL_STEPS)
-    loss = (GENTLE * xs[-1] * xs[-1] + ys[-1] * ys[-1]) / 2  # a power would raise an error if it overflowed
+    ys = descend(STEEP, lr, delay, momentum, BOWL_STEPS, start=1)
+    # A product overflows to infinity, where a power would raise an error.
+    loss = (GENTLE * xs[-1] * xs[-1] + STEEP * ys[-1] * ys[-1]) / 2
     _draw_bowl(bowl, xs, ys, f"Loss after {BOWL_STEPS} updates: {loss:.2g}", colour)
 
-    edges = [stability_edge(other, momentum) for other in DELAYS]
-    chart.fill_between(DELAYS, edges, color=PALE)
-    chart.plot(edges, color=GREY)
+    delays = range(max(delay, LONGEST_DELAY) + 1)
+    edges = [stability_edge(other, momentum) / STEEP for other in delays]
+    chart.fill_between(delays, edges, color=PALE)
+    chart.plot(delays, edges, color=GREY)
     chart.plot(delay, lr, "o", color=colour, markersize=8)
-    chart.text(0.3, 0.002, "stable")
+    chart.text(0.06, 0.04, "stable", transform=chart.transAxes)
     side = "On" if math.isclose(lr, edges[delay]) else "Below" if lr < edges[delay] else "Above"
-    title = f"{side} the edge, which is at {edges[delay]:.3g}"
-    chart.set(title=title, xlabel="delay (updates)", ylabel="learning rate", ylim=(0.0015, 5), yscale="log")
+    chart.set_title(f"{side} the edge, which is at {edges[delay]:.3g}", size=11)
+    chart.set(xlabel="delay (updates)", ylabel="learning rate", ylim=(0.0015, 5), yscale="log")
     chart.minorticks_off()
     chart.yaxis.set_major_formatter("{x:g}")
     return figure
@@ -78,7 +81,7 @@ def edge_widget() -> Widget:
     """Make a widget for finding the edge of stability."""
     return Widget(
         edge_figure,
-        delay=slider("Delay", 7, 0, DELAYS[-1]),
+        delay=slider("Delay", 7, 0, LONGEST_DELAY),
         lr=log_slider("Learning rate", 0.15, 0.002, 3),
         momentum=option_slider("Momentum", MOMENTA, 0.0),
     )

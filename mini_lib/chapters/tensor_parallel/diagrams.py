@@ -3,14 +3,15 @@
 from matplotlib.figure import Figure
 
 from mini_lib.chapters.common.diagram import Diagram
-from mini_lib.viz.style import AXIS_COLOURS, BLUE, GREY, PINK
+from mini_lib.viz.style import AXIS_COLOURS, BLUE, PINK
 
 
 def tensor_split() -> Figure:
     """Draw an MLP whose two matrices are split across two ranks."""
     sheet = Diagram(27)
     sheet.title(1, 2, "An MLP on two ranks needs one all-reduce. Rank 0 is blue, and rank 1 is pink.")
-    _, output = sheet.row(5, 13, 7, 7, ["$x$", "$y$"], [GREY], gap=83)
+    sheet.box(5, 13, 7, 7, "$x$")
+    output = sheet.node(95, 13, 7, 7, "$y$")
     sheet.row(18.5, 13, 7, 7, ["$A_0$", "$A_1$"], [BLUE, PINK])
     sheet.link([(30, 13), (37, 13)], words="$f$")
     sheet.row(41.3, 13, 7, 7, ["$z_0$", "$z_1$"], [BLUE, PINK])

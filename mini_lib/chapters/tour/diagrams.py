@@ -14,7 +14,7 @@ def pipeline() -> Figure:
     for stage, x in enumerate(range(20, 100, 20)):
         sheet.say(x, 3.5, f"device {stage}")
         sheet.box(x, 12, 14, 12, colour=None)
-        sheet.row(x - 3, 12, 5.6, 9, [f"layer\n{2 * stage + own}" for own in (0, 1)], [WEIGHTS])
+        sheet.row(x - 3.2, 12, 5.4, 9, [f"layer\n{2 * stage + own}" for own in (0, 1)], [WEIGHTS], gap=1)
         sheet.arrow((x + 7, 9.5), (x + 13, 9.5), FORWARD)
         sheet.arrow((x + 13, 14.5), (x + 7, 14.5), BACKWARD)
     sheet.arrow((8, 9.5), (13, 9.5), FORWARD)

@@ -1,5 +1,7 @@
 """The figures of the tour."""
 
+import math
+
 from matplotlib.figure import Figure
 
 from mini_lib.chapters.common.plotting import plot_timelines, step_figure
@@ -16,11 +18,12 @@ def budget_figure(log: MemoryLog) -> Figure:
 
 
 def classes_figure(examples: Examples) -> Figure:
-    """Show the first image of each class. The images have 14 x 14 pixels, and may have been flattened."""
+    """Show the first image of each class. The images are square, and may have been flattened."""
     figure, panels = new_figure(1, len(CLASSES), size=(9, 1.2))
     for label, axes in enumerate(panels):
-        axes.imshow(examples.inputs[examples.targets == label][0].view(14, 14).cpu(), cmap="gray_r")
-        axes.set_title(CLASSES[label])
+        image = examples.inputs[examples.targets == label][0].numpy(force=True)
+        axes.imshow(image.reshape(math.isqrt(image.size), -1), cmap="gray_r")
+        axes.set_title(CLASSES[label], size=10)
         axes.set_axis_off()
     return figure
 
@@ -35,7 +38,8 @@ def bubble_figure() -> Figure:
         timeline = simulate_workers(name, workers=4, microbatches=4, batches=3)
         timelines[f"{title}, and are idle for {timeline.bubble:.0%} of the time"] = timeline.events
     figure = plot_timelines(timelines, panel_height=1.7, label=None)
-    for middle in (19.5, 40.5):  # of the last stage's wait between two batches
+    # The last stage's two waits between batches are centred on these times.
+    for middle in (19.5, 40.5):
         figure.axes[0].text(middle, 3, "bubble", color=GREY, ha="center", va="center")
     for axes in figure.axes:
         axes.set_ylabel("stage")

@@ -47,7 +47,7 @@ def search_steps(
     draw_timeline(axes, found.timeline.events, unit="simulated")
     for event in moved_events(found):
         axes.barh(event.worker, event.end - event.start, BOX_HEIGHT, event.start, fill=False, edgecolor=INK)
-    axes.set_title(f"Found: {found.origin}. Outlined actions were moved or added.")
+    axes.set_title(f"Found: {found.origin}. Outlined actions were moved or added.", loc="left", size=11)
     add_legend(figure, action_legend(found.timeline.events))
     yield figure
 
@@ -68,7 +68,7 @@ def _plot_front(timelines: dict[str, Timeline], microbatches: int, cap: float) -
     mark_limit(axes, cap, "the cap on memory")
     axes.set(xlabel="most activations that a worker holds (micro-batches)", ylabel="time lost (simulated)")
     axes.margins(0.18)
-    axes.legend(loc="upper right", frameon=False)
+    figure.legend(loc="upper right", frameon=False)  # inside the axes, it could cover a point
     figure.suptitle("The best schedule depends on the memory that it may use")
     figure.numbers = lambda: [
         {"schedule": NAMES[name], "activations held": held, "time lost": lost}

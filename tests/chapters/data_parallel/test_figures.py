@@ -37,3 +37,9 @@ def test_the_times_follow_the_number_of_collectives():
 def test_the_title_names_the_fastest_method_that_fits(changes, verdict):
     title = zero_figure(**OPENING | changes).get_suptitle()
     assert title.startswith("Calculated") and title.endswith(verdict)
+
+
+def test_each_saved_number_names_its_method_and_its_part():
+    first, *_, last = zero_figure(**OPENING).numbers()
+    assert list(first.values()) == [0, "no sharding", "parameters", 15]
+    assert list(last) == ["panel", "bar", "series", "Time of one update (s)"] and last["bar"] == "ZeRO-3"

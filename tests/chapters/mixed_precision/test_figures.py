@@ -3,9 +3,10 @@ import re
 import pytest
 import torch
 
-from mini_lib.chapters.mixed_precision.experiments import study_gradients
+from mini_lib.chapters.mixed_precision.experiments import example, study_gradients
 from mini_lib.chapters.mixed_precision.figures import policy_widget, scaling_widget
 from mini_lib.course.device import DEVICE_VARIABLE
+from mini_lib.viz.saving import numbers_of
 from tests.widgets import apply
 
 
@@ -37,3 +38,14 @@ def test_the_scaling_widget_counts_what_a_real_cast_loses_and_its_panels_agree()
                 100 * lost.double().mean().item(), abs=0.1
             )
         assert ("none infinite" in left) == ("overflows" not in right)
+
+
+def test_the_saved_histogram_gives_both_edges_of_each_bin():
+    bins = [row for row in numbers_of(apply(scaling_widget("cpu"))) if "log2 from" in row]
+    assert {row["log2 to"] - row["log2 from"] for row in bins} == {1}
+    assert sum(row["gradients (%)"] for row in bins) == pytest.approx(100, abs=1)
+
+
+def test_an_unknown_example_is_refused():
+    with pytest.raises(ValueError, match="ResNet"):
+        example("resnet")

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from mini_lib.chapters.staleness.figures import edge_widget, gap_widget, versions_widget
+from mini_lib.chapters.staleness.figures import edge_figure, edge_widget, gap_widget, versions_widget
 from mini_lib.course.gaps import Observation
 from mini_lib.viz.staleness import gap_figure
 from tests.widgets import apply
@@ -52,3 +52,14 @@ def test_the_title_says_when_the_gradient_points_the_wrong_way():
     title = gap_figure(seen, stage=3, steps=5).axes[0].get_title("left")
     assert title == "Stage 3's gradient points the wrong way in 2 of 5 updates, first at update 2"
     assert "has not pointed the wrong way" in gap_figure(seen[:2], stage=3, steps=5).axes[0].get_title("left")
+
+
+def test_the_map_grows_to_hold_a_delay_beyond_the_sliders_range():
+    chart = edge_figure(delay=40, lr=0.01, momentum=0).axes[1]
+    assert chart.get_title() == f"Below the edge, which is at {2 * math.sin(math.pi / 162):.3g}"
+    assert chart.get_xlim()[1] > 40
+
+
+def test_a_negative_delay_is_refused():
+    with pytest.raises(ValueError, match="delay"):
+        edge_figure(delay=-1, lr=0.01, momentum=0)
