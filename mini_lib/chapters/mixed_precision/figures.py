@@ -22,7 +22,7 @@ from mini_lib.course.precision import FORMATS
 from mini_lib.viz.controls import choice, option_slider, slider
 from mini_lib.viz.precision import show_policies
 from mini_lib.viz.series import add_series
-from mini_lib.viz.style import GREY, INK, VERMILION, dtype_colour, new_figure
+from mini_lib.viz.style import GREY, INK, VERMILION, dtype_colour, new_figure, pin_labels
 from mini_lib.viz.widget import Widget
 
 # float16 rounds to zero whatever is at most half of its smallest number, 2 ** -24.
@@ -49,6 +49,8 @@ def scaling_figure(study: GradientStudy, scale_power: int, microbatch_power: int
     )
     _draw_sizes(left, study.log2_sizes.numpy() + scale_power - microbatch_power)
     _draw_errors(right, study, scale_power, microbatch_power)
+    for axes in figure.axes:
+        pin_labels(axes, left=0.38)
     return figure
 
 

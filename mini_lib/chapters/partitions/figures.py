@@ -35,6 +35,8 @@ def plot_stages(layers: Sequence[Cost], stages: Sequence[int]) -> Figure:
     )
     # The scale is that of the widest output of any layer, so that a small message looks small.
     figure.axes[-1].set_xlim(0, ROOM_FOR_TOTALS * max(layer.output_bytes for layer in layers) / KIB)
+    for axes in figure.axes:
+        axes.set_xticks([])  # each bar has its number, and ticks would slow the widget down
     figure.numbers = lambda: [
         {"stage": name, **cost._asdict()} for name, cost in zip(names, costs, strict=True)
     ]

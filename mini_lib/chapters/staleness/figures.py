@@ -50,6 +50,7 @@ def _draw_bowl(axes: Axes, xs: Sequence[float], ys: Sequence[float], title: str,
     axes.plot(xs[: len(shown)], shown, ".-", color=colour, linewidth=0.9, markersize=3)
     axes.plot(0, 0, "+", color=INK, markersize=10)
     axes.set(xlabel="weight p (gentle)", ylabel="weight q (steep)", xlim=(-3.5, 2), ylim=(-2.2, 2.2))
+    axes.set(xticks=[-3, 0], yticks=[-2, 0, 2])  # few ticks keep the widget quick
     axes.set_title(title, size=11)
 
 
