@@ -2,15 +2,14 @@
 
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.diagram import Diagram
-from mini_lib.viz.sketch import WEIGHTS
+from mini_lib.chapters.common.diagram import WEIGHTS, Diagram
 from mini_lib.viz.style import GREEN, PINK
 
 
 def engine() -> Figure:
     """Draw the parts of the engine, numbered by the step that writes each."""
     sheet = Diagram(33)
-    train = sheet.node(50, 4, 40, 5.5, "4  train")
+    train = sheet.box(50, 4, 40, 5.5, "4  train")
     stages = ["1  Stage", "5  RecomputingStage", "6  StashingStage", "7  GapAwareStage"]
     for x, job, parts, colour in [
         (17, "Schedules: the order", ["2  synchronous_actions", "6  asynchronous_actions"], PINK),
@@ -21,5 +20,5 @@ def engine() -> Figure:
         sheet.link([(x, 11), train], colour)
         for line, part in enumerate(parts):
             sheet.box(x, 17 + 4.5 * line, 26, 3.8, part, colour)
-    sheet.link([(85, 11), sheet.node(85, 4, 22, 5.5, "9  ring_all_reduce")], GREEN)
+    sheet.link([(85, 11), sheet.box(85, 4, 22, 5.5, "9  ring_all_reduce")], GREEN)
     return sheet.figure

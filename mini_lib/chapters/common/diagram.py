@@ -1,11 +1,18 @@
-"""Diagrams that are made of rows of boxes, with arrows that lead from one box to the next."""
+"""Draw diagrams of boxes, arrows and words, on a sheet that is 100 units wide. y runs downwards."""
 
 from collections.abc import Iterable
 from itertools import count, cycle, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from mini_lib.viz.sketch import Point, Sketch
-from mini_lib.viz.style import GREY, INK
+from matplotlib.colors import to_rgba
+from matplotlib.patches import FancyBboxPatch
+
+from mini_lib.viz.style import ACTION_COLOURS, GREY, INK, MEMORY_COLOURS, new_figure
+
+FORWARD, BACKWARD = ACTION_COLOURS["forward"], ACTION_COLOURS["backward"]
+WEIGHTS, ACTIVATIONS = MEMORY_COLOURS["parameters"], MEMORY_COLOURS["activations"]
+
+Point = tuple[float, float]
 
 
 class Box(NamedTuple):
@@ -23,19 +30,41 @@ class Box(NamedTuple):
         return self.x + fraction * across, self.y + fraction * down
 
 
-class Diagram(Sketch):
-    """A sketch that has a caption at its foot, and that can join its boxes with arrows."""
+class Diagram:
+    """A sheet to draw on, with a caption at its foot."""
 
     def __init__(self, height: float, caption: str = "") -> None:
-        super().__init__(height)
+        self.figure, self.axes = new_figure(size=(8, 0.08 * height), margins=(0, 0, 0, 0), grid=False)
+        self.axes.set(xlim=(0, 100), ylim=(height, 0))
+        self.axes.set_axis_off()
         self.say(50, height - 2.5, caption)
 
-    def node(
+    def say(self, x: float, y: float, words: str, colour: str = INK, **style: Any) -> None:
+        self.axes.text(x, y, words, color=colour, **{"ha": "center", "va": "center", "size": 9.5} | style)
+
+    def title(self, x: float, y: float, words: str) -> None:
+        self.say(x, y, words, ha="left", weight="bold")
+
+    def box(
         self, x: float, y: float, width: float, height: float, words: str = "", colour: str | None = GREY
     ) -> Box:
-        """Draw a box, and return it for `link`."""
-        self.box(x, y, width, height, words, colour)
+        """Draw a box centred on (x, y), and return it for `link`.
+
+        With no colour it is a dashed outline, for something absent or for a group.
+        """
+        look: dict[str, Any] = (
+            {"fc": to_rgba(colour, 0.35), "ec": colour} if colour else {"fc": "none", "ec": GREY, "ls": "--"}
+        )
+        corner, rounding = (x - width / 2, y - height / 2), min(0.7, width / 4)
+        self.axes.add_patch(
+            FancyBboxPatch(corner, width, height, boxstyle=f"round,pad=0,rounding_size={rounding}", **look)
+        )
+        self.say(x, y, words)
         return Box(x, y, width, height)
+
+    def arrow(self, start: Point, end: Point, colour: str = INK, bend: float = 0, style: str = "-|>") -> None:
+        look = {"arrowstyle": style, "color": colour, "lw": 1.5, "shrinkA": 1, "shrinkB": 1}
+        self.axes.annotate("", end, start, arrowprops=look | {"connectionstyle": f"arc3,rad={bend}"})
 
     def row(
         self,
@@ -49,7 +78,7 @@ class Diagram(Sketch):
     ) -> list[Box]:
         """Draw a box for each label, from (x, y) to the right. The colours repeat if there are too few."""
         return [
-            self.node(centre, y, width, height, str(label), colour)
+            self.box(centre, y, width, height, str(label), colour)
             for centre, label, colour in zip(count(x, width + gap), labels, cycle(colours))
         ]
 

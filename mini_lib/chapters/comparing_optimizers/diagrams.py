@@ -2,8 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.diagram import Diagram
-from mini_lib.viz.sketch import BACKWARD, FORWARD
+from mini_lib.chapters.common.diagram import BACKWARD, FORWARD, Diagram
 
 
 def fair_comparison() -> Figure:
@@ -13,7 +12,7 @@ def fair_comparison() -> Figure:
         "the same number of trials,\nscored on held-out samples",
         "the best trial on new seeds,\nscored on the test set",
     ]
-    verdict = sheet.node(92, 10, 14, 10, "Is the lead\nlarger than\nthe noise?")
+    verdict = sheet.box(92, 10, 14, 10, "Is the lead\nlarger than\nthe noise?")
     for y, name in [(5, "method A"), (15, "method B")]:
         sheet.title(1, y, name)
         sheet.link([*sheet.row(29, y, 29, 8, steps, [FORWARD, BACKWARD], gap=5), verdict])

@@ -2,16 +2,15 @@
 
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.diagram import Diagram
-from mini_lib.viz.sketch import ACTIVATIONS, FORWARD, WEIGHTS
+from mini_lib.chapters.common.diagram import ACTIVATIONS, FORWARD, WEIGHTS, Diagram
 
 
 def lora() -> Figure:
     """Draw a frozen linear layer with its adapter."""
     sheet = Diagram(25)
-    source = sheet.node(8, 12, 14, 5, "input $x$", ACTIVATIONS)
-    result = sheet.node(92, 12, 14, 5, "add, to get $y$", ACTIVATIONS)
-    frozen = sheet.node(50, 6, 44, 9, "the pretrained matrix $A$: frozen")
+    source = sheet.box(8, 12, 14, 5, "input $x$", ACTIVATIONS)
+    result = sheet.box(92, 12, 14, 5, "add, to get $y$", ACTIVATIONS)
+    frozen = sheet.box(50, 6, 44, 9, "the pretrained matrix $A$: frozen")
     down, up = sheet.row(36, 19, 16, 7, ["$A_{down}$: trained", "$A_{up}$: trained"], [WEIGHTS], gap=12)
     sheet.link([source, frozen, result], FORWARD)
     sheet.link([source, down, up, result], FORWARD)

@@ -2,8 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.diagram import Diagram
-from mini_lib.viz.sketch import BACKWARD, FORWARD
+from mini_lib.chapters.common.diagram import BACKWARD, FORWARD, Diagram
 from mini_lib.viz.style import GREY, VERMILION
 
 
@@ -21,7 +20,7 @@ def mitigations() -> Figure:
         sheet.link([(left + 2, 19), (left + 8, 14.7), (left + 14, 11.4), now], GREY)
         sheet.arrow(now, step_end, BACKWARD)
         sheet.say(left + 20, 7.5, "now")
-        mark = sheet.node(*forward, 1.6, 1.6, colour=FORWARD)
+        mark = sheet.box(*forward, 1.6, 1.6, colour=FORWARD)
         sheet.say(mark.x + 2, mark.y + 2.5, "forward")
         sheet.say(left, 26.5, caption, ha="left")
     sheet.arrow((39.5, 19), (55.5, 11), VERMILION, style="<->")

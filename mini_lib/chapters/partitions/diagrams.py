@@ -2,8 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.diagram import Diagram
-from mini_lib.viz.sketch import ACTIVATIONS, BACKWARD, FORWARD, WEIGHTS
+from mini_lib.chapters.common.diagram import ACTIVATIONS, BACKWARD, FORWARD, WEIGHTS, Diagram
 
 
 def boundary() -> Figure:
@@ -16,7 +15,7 @@ def boundary() -> Figure:
         sheet.say(x, 2.5, f"{name}, with a graph of its own")
         sheet.box(x, 15, 37, 20, colour=None)
         inputs, outputs = sheet.row(x - 14, 11, 5, 6, [first, last], [ACTIVATIONS], gap=23)
-        layers = sheet.node(x, 11, 13, 6, "layers", WEIGHTS)
+        layers = sheet.box(x, 11, 13, 6, "layers", WEIGHTS)
         sheet.link([inputs, layers, outputs], FORWARD)
         sheet.link([(x + 14, 21), (x - 14, 21)], BACKWARD, call, font="monospace")
     sheet.link([(39, 11), (61, 11)], FORWARD, "y.detach()", font="monospace")

@@ -2,8 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.diagram import Diagram
-from mini_lib.viz.sketch import ACTIVATIONS, BACKWARD, FORWARD
+from mini_lib.chapters.common.diagram import ACTIVATIONS, BACKWARD, FORWARD, Diagram
 
 
 def dependencies() -> Figure:
@@ -14,8 +13,8 @@ def dependencies() -> Figure:
     forwards, backwards = [], []
     for stage, y in enumerate((4, 13.5, 23)):
         sheet.say(6, y, f"stage {stage}")
-        forwards.append(sheet.node(18 + 11 * stage, y, 7, 5, "F0", FORWARD))
-        backwards.append(sheet.node(90 - 16 * stage, y, 14, 5, "B0", BACKWARD))
+        forwards.append(sheet.box(18 + 11 * stage, y, 7, 5, "F0", FORWARD))
+        backwards.append(sheet.box(90 - 16 * stage, y, 14, 5, "B0", BACKWARD))
         sheet.link([forwards[stage], backwards[stage]], ACTIVATIONS)
     sheet.link(forwards, FORWARD)
     sheet.link(reversed(backwards), BACKWARD)

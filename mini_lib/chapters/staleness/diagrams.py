@@ -2,8 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from mini_lib.chapters.common.diagram import Diagram
-from mini_lib.viz.sketch import BACKWARD, FORWARD, WEIGHTS
+from mini_lib.chapters.common.diagram import BACKWARD, FORWARD, WEIGHTS, Diagram
 from mini_lib.viz.style import GREY
 
 

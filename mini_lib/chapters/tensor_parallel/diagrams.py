@@ -11,7 +11,7 @@ def tensor_split() -> Figure:
     sheet = Diagram(27)
     sheet.title(1, 2, "An MLP on two ranks needs one all-reduce. Rank 0 is blue, and rank 1 is pink.")
     sheet.box(5, 13, 7, 7, "$x$")
-    output = sheet.node(95, 13, 7, 7, "$y$")
+    output = sheet.box(95, 13, 7, 7, "$y$")
     sheet.row(18.5, 13, 7, 7, ["$A_0$", "$A_1$"], [BLUE, PINK])
     sheet.link([(30, 13), (37, 13)], words="$f$")
     sheet.row(41.3, 13, 7, 7, ["$z_0$", "$z_1$"], [BLUE, PINK])
