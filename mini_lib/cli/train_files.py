@@ -130,7 +130,9 @@ def check_files(arguments: argparse.Namespace, saved_updates: int) -> None:
     save, trace, export = arguments.save, arguments.trace, arguments.export
     paths = [path.resolve() for path in (save, trace, export) if path]
     if len(set(paths)) < len(paths):
-        raise ValueError("Two of --save, --trace and --export name the same file. Give each its own.")
+        raise ValueError(
+            "Two of --save, --trace and --export have the same path, so they name the same file. Give each its own."
+        )
     for path in filter(None, (save, trace)):
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"{path} cannot be written. Name a file in a folder that exists.")

@@ -188,6 +188,12 @@ def make_a_rate_text(path):
     rewrite(path, stages=groups)
 
 
+def make_a_dict_a_list(path):
+    stages = torch.load(path, weights_only=True)["stages"]
+    stages[-1]["scheduler"] = []
+    rewrite(path, stages=stages)
+
+
 def break_the_last_stage(path):
     stages = torch.load(path, weights_only=True)["stages"]
     del stages[-1]["scheduler"]
@@ -209,6 +215,7 @@ def break_the_last_stage(path):
         (lambda path: rewrite(path, updates="3"), "lacks a proper 'updates'"),
         (lambda path: rewrite(path, bookmark={"start": "3"}), "damaged"),
         (lambda path: rewrite(path, random=torch.zeros(3)), "damaged"),
+        (make_a_dict_a_list, r"lacks a proper stages.*'scheduler'"),
         (make_a_rate_text, r"lacks a proper stages.*'lr'"),
         (lambda path: everything(noisy_model().float()).save(path), "tensor 0.weight is .*float32"),
         (
