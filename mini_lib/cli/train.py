@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         job, task, model_options = open_model(arguments, text)
     check_batch(arguments, task.batch_size)
-    record = run_record(arguments, options, text, job.model if job else None)
+    record = run_record(arguments, options, text, job)
     if arguments.resume:
         check_same_run(arguments.save, saved_flags, record["flags"])
     if is_first_rank():  # the other ranks may be on machines that do not have the files

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from mini_lib.cli.train_flags import world_size
+from mini_lib.course.own_model import Job
 from mini_lib.course.text import read_text
 from mini_lib.pipeline.backends.connect import join_launched
 from mini_lib.pipeline.backends.placement import launched
@@ -34,6 +35,9 @@ DEFINING_FLAGS = (
     "lora",
 )
 CUTTING_FLAGS = ("stages", "microbatches", "replicas")  # nor may these, except with --model
+TOKENS = (
+    "model's reading of the text"  # this changes with the tokenizer. It is shown after "--", like a flag.
+)
 # A saved run may have been started on its text in one of these, which chardet need not choose again.
 EARLIER_ENCODINGS = ("utf-8", "cp1252", "utf-16-le", "utf-16-be")
 
@@ -91,14 +95,16 @@ def run_record(
     arguments: argparse.Namespace,
     options: dict[str, Any],
     text: str | None,
-    pretrained: nn.Module | None,
+    job: Job | None,
 ) -> dict[str, Any]:
     """What a saved file keeps of this run's flags, so that --resume can tell whether it is the same run."""
-    names = DEFINING_FLAGS if pretrained else DEFINING_FLAGS + CUTTING_FLAGS
+    names = DEFINING_FLAGS if job else DEFINING_FLAGS + CUTTING_FLAGS
     flags = {
         # A model's folder may move, and `load` checks any weights that the saved file lacks.
-        "model": pretrained and _describe(pretrained),
+        "model": job and _describe(job.model),
         "text": text and _digest(text),
+        TOKENS: job
+        and f"tokens whose SHA-256 starts {hashlib.sha256(job.tokens.numpy().data).hexdigest()[:16]}",
         **{name: getattr(arguments, name) for name in names},
         "option": " ".join(f"{name}={options[name]!r}" for name in sorted(options)) or None,
         # Each save flushes the pipeline, which changes the delays of an asynchronous run.
@@ -109,6 +115,7 @@ def run_record(
 
 def check_same_run(path: Path, saved_flags: Flags, flags: Flags) -> None:
     """Raise a `ValueError` that names each of the flags that differ from those of the run saved in `path`."""
+    saved_flags = {TOKENS: flags[TOKENS]} | saved_flags  # older files do not have them
     changes = [
         f"--{name} was {_shown(saved_flags.get(name))} and is now {_shown(value)}"
         for name, value in flags.items()

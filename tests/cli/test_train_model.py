@@ -98,6 +98,15 @@ def test_a_finished_run_can_be_exported_later_but_not_resumed_as_another_model(f
     assert "--model was a LlamaForCausalLM of" in capsys.readouterr().err
 
 
+def test_a_run_is_not_resumed_with_another_tokenizer(flags, tmp_path, capsys):
+    flags += ["--save", "run.pt"]
+    assert train(*flags) == 0
+    file = tmp_path / "llama" / "tokenizer.json"
+    file.write_text(file.read_text().replace('"cat"', '"dog"'))
+    assert train(*flags, "--resume") == 1
+    assert "--model's reading of the text was tokens whose" in capsys.readouterr().err
+
+
 def test_a_run_that_keeps_nothing_says_so_and_a_diverged_one_exports_nothing(flags, tmp_path, capsys):
     assert train(*flags) == 0
     assert "will not be kept" in capsys.readouterr().out
