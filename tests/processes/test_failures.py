@@ -15,7 +15,7 @@ from torch import nn
 
 from mini_lib import Pipeline
 from mini_lib.pipeline import StageError
-from tests.pipeline.plain import Lambda, assert_close, data, mlp, sgd
+from tests.pipeline.plain import Lambda, assert_close, data, mlp, sgd, train_plain
 from tests.warm_start import WORKER, command_of
 
 BACKENDS = pytest.mark.parametrize("backend", ["shm", "gloo"])
@@ -42,6 +42,8 @@ def die():
 
 
 def hang():
+    """Like a call into C that never returns, this cannot be interrupted."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     time.sleep(1000)
 
 
@@ -76,6 +78,20 @@ def test_a_failure_is_named_and_cleaned_up(backend, trouble, error, message):
         assert_close(pipe.model, twin.model, 0)
         assert pipe.fit(batches).losses == twin.fit(batches).losses
     assert not workers_of(psutil.Process())
+
+
+@POSIX
+@BACKENDS
+def test_a_pass_that_times_out_costs_only_its_batch(backend):
+    model, batches = mlp(2), data([5, 5, 3, 5])
+    train_plain(plain := copy.deepcopy(model), batches[:2] + batches[3:])
+    model.append(Lambda(lambda x: (len(x) == 3 and time.sleep(1000), x)[1]))
+    with Pipeline(model, [1, 2], F.cross_entropy, sgd, backend=backend, timeout=4) as pipe:
+        with pytest.raises(StageError, match=r"(?s)Timed out.*stage 1 is busy.*time\.sleep"):
+            pipe.fit(remaining := iter(batches))
+        assert pipe.updates == 2
+        pipe.fit(remaining)
+    assert_close(model, plain)
 
 
 @POSIX

@@ -57,19 +57,26 @@ class WorkerPool:
     def results(self, timeout: float, next_batch: Callable[[], Any] | None = None) -> list[Any]:
         """Watch the processes until each has answered, or none has made progress for `timeout` seconds.
 
-        `next_batch` returns a frame.
+        `next_batch` returns a frame. Workers that take batches hold updates, so before giving up on those, this
+        asks them to abandon their passes, and waits once more.
         """
         results: dict[int, Any] = {}
         statuses = dict.fromkeys(range(len(self.names)), (None, "does not answer"))
         connection_error = None  # a broken connection, whose cause should come soon
-        poll, silence = min(1, timeout / 4), 0.0
+        poll, silence, may_abandon = min(1, timeout / 4), 0.0, next_batch is not None
         while len(results) < len(self.names):
             try:
                 rank, topic, frame = self.inbox.get(timeout=poll)
             except Empty:
                 silence += poll  # a clock would also count the time for which the job was suspended
-                if connection_error or silence > timeout:
-                    raise connection_error or self._timed_out(timeout, statuses, results) from None
+                if connection_error:
+                    raise connection_error from None
+                if silence > timeout:
+                    reason = self._timed_out(timeout, statuses, results)
+                    if not may_abandon:
+                        raise self.error(reason) from None
+                    self.abandon(reason)
+                    silence, may_abandon = 0.0, False
                 for process in self.processes:
                     process.send("status")
                 continue
@@ -91,16 +98,21 @@ class WorkerPool:
             silence = 0.0
         return [results[rank] for rank in sorted(results)]
 
+    def abandon(self, reason: str) -> None:
+        """Make any forward or backward pass that is running raise an error with this text."""
+        for process in self.processes:
+            process.outbox.put(("abandon", reason.encode()))
+
     def _died(self, rank: int) -> Exception:
         code = self.processes[rank].process.wait()
         hint = " It was killed, perhaps because memory ran out." if code == -9 else ""
         return self.error(f"{self.names[rank]} died with exit code {code}.{hint}")
 
-    def _timed_out(self, timeout: float, statuses: dict[int, Any], results: dict[int, Any]) -> Exception:
+    def _timed_out(self, timeout: float, statuses: dict[int, Any], results: dict[int, Any]) -> str:
         lines = [f"Timed out: no process has made progress for {timeout:g} s."]
         for rank, name in enumerate(self.names):
             lines.append(f"- {name} {'has finished' if rank in results else statuses[rank][1]}")
-        return self.error("\n".join([*lines, "If the work really takes that long, raise timeout."]))
+        return "\n".join([*lines, "If the work really takes that long, raise timeout."])
 
 
 class WorkerProcess:

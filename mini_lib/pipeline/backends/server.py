@@ -49,7 +49,7 @@ class Server:
         self.number, self.folder = int(sys.argv[1]), Path(sys.argv[2])
         self.rank: Rank | None = None  # once a pipeline has given it stages
         self.code: UserCode | None = None  # of those stages
-        self._abandoning = False  # whether the user has pressed Ctrl-C twice during this call
+        self._reason_to_abandon = ""  # the passes of this call: a second Ctrl-C, or a time-out
         self._requests, self._replies, self._reply_lock = requests, replies, threading.Lock()
         self._inbox: dict[str, SimpleQueue[Any]] = {t: SimpleQueue() for t in ("call", "fit", "evaluation")}
 
@@ -75,13 +75,17 @@ class Server:
 
     def _dispatch(self) -> Any:
         function, arguments = self.take("call")
-        self._abandoning = False
+        self._reason_to_abandon = ""
         return function(self, *arguments)
 
     def _abandon_pass(self, *_: object) -> None:
         """A terminal sends Ctrl-C to the whole job, so the signal counts only if the parent has asked for this."""
-        if self._abandoning and self.rank and any(last.is_in_a_pass() for last in self.rank.workers[-1:]):
-            raise InterruptedError("The update was abandoned.")
+        if (
+            self._reason_to_abandon
+            and self.rank
+            and any(last.is_in_a_pass() for last in self.rank.workers[-1:])
+        ):
+            raise InterruptedError(self._reason_to_abandon)
 
     def _listen(self) -> None:
         """Runs on a thread, so that it can report on a stage that is stuck, and notice that the parent has died.
@@ -94,8 +98,9 @@ class Server:
                     self._inbox[topic].put(frame)
                 elif topic == "status":
                     self.reply("status", self._status())
-                self._abandoning |= topic == "abandon"
-                if self._abandoning:
+                elif topic == "abandon":
+                    self._reason_to_abandon = frame.decode()
+                if self._reason_to_abandon:
                     interrupt_main_thread()
                 del frame  # it may be as large as the stage, and the next may be long in coming
         except Exception as error:

@@ -122,8 +122,7 @@ class SpawnBackend(Backend):
             process.send("fit", None)
 
     def abandon(self) -> None:
-        for process in self.pool.processes:
-            process.send("abandon")
+        self.pool.abandon("The update was abandoned.")
 
     def load_stage_states(self, states: Sequence[dict[str, Any]]) -> None:
         with _on_the_host([weight for stage in self.stages.values() for weight in stage.weights.trainable]):
