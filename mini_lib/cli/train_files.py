@@ -35,9 +35,6 @@ DEFINING_FLAGS = (
     "lora",
 )
 CUTTING_FLAGS = ("stages", "microbatches", "replicas")  # nor may these, except with --model
-TOKENS = (
-    "model's reading of the text"  # this changes with the tokenizer. It is shown after "--", like a flag.
-)
 # A saved run may have been started on its text in one of these, which chardet need not choose again.
 EARLIER_ENCODINGS = ("utf-8", "cp1252", "utf-16-le", "utf-16-be")
 
@@ -103,8 +100,7 @@ def run_record(
         # A model's folder may move, and `load` checks any weights that the saved file lacks.
         "model": job and _describe(job.model),
         "text": text and _digest(text),
-        TOKENS: job
-        and f"tokens whose SHA-256 starts {hashlib.sha256(job.tokens.numpy().data).hexdigest()[:16]}",
+        "tokens": job and hashlib.sha256(job.tokens.numpy().data).hexdigest(),
         **{name: getattr(arguments, name) for name in names},
         "option": " ".join(f"{name}={options[name]!r}" for name in sorted(options)) or None,
         # Each save flushes the pipeline, which changes the delays of an asynchronous run.
@@ -115,12 +111,13 @@ def run_record(
 
 def check_same_run(path: Path, saved_flags: Flags, flags: Flags) -> None:
     """Raise a `ValueError` that names each of the flags that differ from those of the run saved in `path`."""
-    saved_flags = {TOKENS: flags[TOKENS]} | saved_flags  # older files do not have them
     changes = [
         f"--{name} was {_shown(saved_flags.get(name))} and is now {_shown(value)}"
         for name, value in flags.items()
-        if saved_flags.get(name) != value
+        if saved_flags.get(name) != value and name != "tokens"
     ]
+    if not changes and saved_flags.get("tokens") not in (None, flags["tokens"]):  # older files have none
+        changes = ["the tokenizer of --model now makes other tokens of the text"]
     if changes:
         raise ValueError(
             f"{path} is from another run: {'; '.join(changes)}. Give the flags that it was started with, "

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from mini_lib.cli.train_files import run_record
 from mini_lib.course.settings import lr_factor
 from mini_lib.course.text import token_batches
 from tests.cli.test_train import interrupt_after, saved, start, train
@@ -104,7 +105,22 @@ def test_a_run_is_not_resumed_with_another_tokenizer(flags, tmp_path, capsys):
     file = tmp_path / "llama" / "tokenizer.json"
     file.write_text(file.read_text().replace('"cat"', '"dog"'))
     assert train(*flags, "--resume") == 1
-    assert "--model's reading of the text was tokens whose" in capsys.readouterr().err
+    assert "the tokenizer of --model now makes other tokens" in capsys.readouterr().err
+
+
+def test_a_run_whose_record_has_no_tokens_resumes(flags, monkeypatch):
+    def without_tokens(*arguments):
+        record = run_record(*arguments)
+        del record["flags"]["tokens"]
+        return record
+
+    flags += ["--save", "run.pt", "--save-every", 2, "--export", "tuned"]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("mini_lib.cli.train.run_record", without_tokens)
+        interrupt_after(earlier, 3)
+        assert train(*flags) == 130
+    assert train(*flags, "--resume") == 0
+    assert_plain_pytorch("tuned")
 
 
 def test_a_run_that_keeps_nothing_says_so_and_a_diverged_one_exports_nothing(flags, tmp_path, capsys):
