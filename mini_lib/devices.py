@@ -1,5 +1,8 @@
 """What differs from one kind of device to another: copying to it, timing it, and its random generator."""
 
+import pickle
+import random
+import sys
 from collections.abc import Callable, Iterable
 from functools import cache
 from time import perf_counter
@@ -113,6 +116,12 @@ def reseed(device: torch.device, seed: int) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
     elif is_accelerator(device):
         torch.get_device_module(device).manual_seed(seed)
+
+
+def other_generators() -> bytes:
+    """The states of Python's and numpy's random generators, which `reseed` leaves alone."""
+    numpy = sys.modules.get("numpy.random")
+    return pickle.dumps((random.getstate(), numpy and numpy.get_state()))
 
 
 class ForkedRng:

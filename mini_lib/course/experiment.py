@@ -5,6 +5,8 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -166,5 +168,11 @@ def train(settings: Settings, task: Task | None = None, every: int = 25, **optio
 
 def _last_gap(trace: Trace) -> float:
     """The mean gap on stage 0, over the micro-batches of the latest update."""
-    backwards = trace.select(Kind.BACKWARD, 0)
-    return statistics.fmean(event.gap or 0.0 for event in backwards if event.batch == len(trace.losses) - 1)
+    # A long run is scored many times, so this reads only the end of the trace.
+    backwards = (
+        event
+        for event in reversed(trace.events)
+        if (event.kind, event.stage, event.replica) == (Kind.BACKWARD, 0, 0)
+    )
+    _, latest = next(groupby(backwards, attrgetter("batch")))
+    return statistics.fmean(event.gap or 0.0 for event in latest)

@@ -4,7 +4,8 @@ Where only the micro-batches are to blame, the batch is run again in one piece. 
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
@@ -14,11 +15,20 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
+from mini_lib.pipeline.checkpoint.names import non_persistent_buffers
 from mini_lib.pipeline.config import Tie
 from mini_lib.pipeline.loss.paths import unsplit_because
 from mini_lib.tree import tensors_in
 
 Owners = dict[Tensor, tuple[int, str]]  # each parameter's stage, and its name in the model
+WRITTEN_COPY = (
+    "A forward writes to the weight {!r}, of which it has only a predicted or a tied copy, so the write would be "
+    "lost. Make that change in a hook on the optimizer's step."
+)
+WRITTEN_SHARED_BUFFER = (
+    "A forward writes to the buffer {!r}, which another stage uses too and could not keep in step. Choose stages "
+    "that put both uses in one. If it is only a cache, register it with persistent=False."
+)
 
 
 class PipelineWarning(UserWarning):
@@ -52,6 +62,12 @@ def find_ties(parts: Sequence[nn.Module]) -> list[Tie]:
                     "use it. Choose stages that put both uses in one."
                 )
     return [tie for tie in ties if tie.owner != tie.borrower]
+
+
+def find_shared_buffers(parts: Sequence[nn.Module]) -> set[str]:
+    """The names of the buffers that several stages use. One that is not persistent is taken for a cache."""
+    uses = Counter(buffer for part in parts for buffer in set(part.buffers()) - non_persistent_buffers(part))
+    return {name for part in parts for name, buffer in part.named_buffers() if uses[buffer] > 1}
 
 
 @contextmanager
@@ -144,22 +160,20 @@ def _refuse_added_loss(
 
 
 @contextmanager
-def watching_for_writes(copies: Mapping[str, Tensor]) -> Iterator[None]:
-    """Surrounds a forward on predicted or borrowed weights, from which there is no way back to the real ones."""
+def watching_for_writes(tensors: Callable[[], Mapping[str, Tensor]], message: str) -> Iterator[None]:
+    """Surrounds a forward pass, and raises if it changes one of the `tensors`, whose name goes into `message`."""
 
-    def stamps() -> list[Any]:  # a write through `.data` leaves the version alone
-        return [
-            (copy._version, repr(copy.is_meta or copy.detach().norm().item())) for copy in copies.values()
-        ]
+    def stamps() -> dict[str, Any]:  # a write through `.data` leaves the version alone
+        return {
+            name: (tensor._version, repr(tensor.is_meta or tensor.detach().sum().item()))
+            for name, tensor in tensors().items()
+        }
 
     before = stamps()
     yield
-    for name, old, new in zip(copies, before, stamps(), strict=True):
-        if old != new:
-            raise ValueError(
-                f"A forward writes to the weight {name!r}, of which it has only a predicted or a tied copy, so "
-                "the write would be lost. Make that change in a hook on the optimizer's step."
-            )
+    for name, stamp in stamps().items():
+        if stamp != before.get(name):
+            raise ValueError(message.format(name))
 
 
 def compare_replicas(names: Iterable[str], own_norms: list[float], first_norms: list[float]) -> None:

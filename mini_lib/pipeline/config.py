@@ -44,7 +44,7 @@ class RunOptions(NamedTuple):
     """What every worker is told at the start of a run, which is one fit, evaluation, inference or check."""
 
     seed: int
-    earlier_updates: int = 0
+    earlier_updates: int = 0  # or, for an inference, the batches of earlier inferences
     evaluating: bool = False
     inferring: bool = False  # whether an evaluation returns the model's outputs in place of a score
     checking: bool = False  # whether the run leaves the gradients in place, and makes no optimizer step
@@ -65,6 +65,7 @@ class Config:
     replicas: int
     devices: list[torch.device]  # of each stage, replica by replica
     ties: list[Tie]
+    shared_buffers: set[str]  # the names of those that several stages use
     loss_fn: Callable[[Any, Any], Tensor] | None
     optimizer: MakeOptimizer
     trainable: list[Tensor]  # the parameters of the whole model

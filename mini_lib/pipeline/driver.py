@@ -36,9 +36,11 @@ class Driver:
     def __init__(self, model: nn.Module, backend: Backend, seed: int, path: tuple[LossPath, str]) -> None:
         self.model, self.backend, self.config, self.seed = model, backend, backend.config, seed
         self.updates = self.updates_on_disk = 0
+        self.inferred = 0  # the batches that `infer` has run. Each draws other random numbers.
         self.fit: RunOptions | None = None  # the one under way
         self.position: DataPosition | None = None  # in the data of the last fit, unless that reached its end
         self.is_closing = False  # whether the workers live on only because their updates have not been saved
+        self.is_working = False  # whether the workers are running, and so may be calling the user's code
         # The loss path and the reason for it, in training and in evaluation. A run's `evaluating` is the index.
         self.paths = [path, path]
         # Those of the user's stages that have an optimizer.
@@ -92,9 +94,10 @@ class Driver:
     def outputs_for(self, inputs: Iterable[Any], push: bool) -> list[Any]:
         """The model's output for each of these inputs, from one run."""
         reader = BatchReader(inputs, lambda batch: split_batch((batch, None), 1, 1, None))
-        return self.run_without_updates(reader, RunOptions(self.seed, evaluating=True, inferring=True), push)[
-            1
-        ]
+        run = RunOptions(self.seed, self.inferred, evaluating=True, inferring=True)
+        _, outputs = self.run_without_updates(reader, run, push)
+        self.inferred += len(outputs)
+        return outputs
 
     def infer(self, inputs: Iterator[Any]) -> Iterator[Any]:
         """Yield the outputs. They are computed a few at a time, so that no run is under way at a `yield`."""
@@ -108,6 +111,7 @@ class Driver:
 
     def push(self, training: bool = False) -> None:
         """Give the stages what the user has changed. Only before `training` is a newly frozen weight an error."""
+        self.check_not_working()
         if _structure(self.model, training) != self._structures[training]:
             raise ValueError(
                 "model has had layers or parameters replaced, cast, frozen or unfrozen since this Pipeline was "
@@ -123,6 +127,7 @@ class Driver:
 
     def catch_up(self) -> None:
         """Bring the model and the optimizers up to date, if `copy_weights=False` has left them behind."""
+        self.check_not_working()
         if self.backend.updates_behind:
             try:
                 self.push()
@@ -153,6 +158,7 @@ class Driver:
 
     def close(self, discard: bool = False) -> None:
         backend = self.backend
+        self.check_not_working()
         try:
             self.catch_up()
         finally:
@@ -181,6 +187,13 @@ class Driver:
                 f"{method} cannot run during a fit. Let that end, or close its iter_fit generator."
             )
 
+    def check_not_working(self) -> None:
+        if self.is_working:
+            raise RuntimeError(
+                "The pipeline cannot be used while it is running, as it is when it reads a batch. Make this call "
+                "in a callback, in a loop over iter_fit, or between two fits."
+            )
+
     def check_not_lost(self) -> None:
         if self.backend.lost:
             raise RuntimeError(
@@ -189,6 +202,7 @@ class Driver:
             )
 
     def _begin(self, run: RunOptions, push: bool = True) -> None:
+        self.check_not_working()
         self.check_not_lost()
         self.backend.check_sendable(run.metrics)
         if self.fit is None:
@@ -211,6 +225,8 @@ class Driver:
         with self._interruptible(reader, run):
             try:
                 if before:  # the user has had a turn
+                    for updater in self.updaters:
+                        updater.zero_grad()  # as a plain loop would, in case that has run a backward pass
                     self.set_optimizer_mode("train")
                     self.push(training=True)
             except Exception as error:
@@ -242,13 +258,18 @@ class Driver:
 
     def _work(self, reader: BatchReader, trace: Trace, run: RunOptions, until: float) -> list[Report]:
         """Have the workers run, and put any error in `reader`. A batch that needs another loss path is run again."""
-        reports = self.backend.work(reader, until)
+        try:
+            self.is_working = True
+            reports = self.backend.work(reader, until)
+        finally:
+            self.is_working = False
         trace._add(reports)
         done, error = len(trace.losses), next((report.error for report in reports if report.error), None)
         if error is None or done >= until:
             return reports
         ahead = [rank for rank, report in enumerate(reports) if report.steps > done and not run.evaluating]
-        if self.paths[run.evaluating][0] == LossPath.PROBING and not isinstance(error, NeedsPathError):
+        is_probing = not run.evaluating and self.paths[0][0] == LossPath.PROBING
+        if is_probing and not isinstance(error, NeedsPathError):
             error = unsplit_because("the model fails on another number of samples")
         if isinstance(error, NeedsPathError):
             if not ahead:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mini_lib.checks import check_callable
 from mini_lib.comm.base import Comm, Task, Topic
 from mini_lib.interrupts import uninterrupted
+from mini_lib.pipeline.batches.microbatch import default_count
 from mini_lib.pipeline.config import Config, Metric, RunOptions
 from mini_lib.pipeline.engine.stage import Activations
 from mini_lib.pipeline.loss.objective import Objective, as_loss, own_loss, target_on
@@ -80,7 +81,8 @@ class Scores(Objective):
             else:
                 value = own_loss(output)
             values[name] = as_loss(value, name)
-        return values, call and call.token_count
+        count = default_count(self.loss_fn)
+        return values, call.token_count if call else count and count(target)
 
 
 def named_metrics(metric: Any) -> dict[str, Metric | None] | None:

@@ -1,10 +1,10 @@
 """Read and write all the state of some layers, including the buffers that a `state_dict` leaves out."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 EXTRA_STATE = "_extra_state"  # a state_dict's name for what a layer's `get_extra_state` returns
 
@@ -17,6 +17,12 @@ def read_state(layers: nn.Module, parameters: bool = True) -> dict[str, Any]:
         if type(layer).get_extra_state is not nn.Module.get_extra_state:
             state[f"{path}.{EXTRA_STATE}"] = copy.deepcopy(layer.get_extra_state())
     return state
+
+
+def detached_attributes(parts: Iterable[nn.Module]) -> dict[int, Any]:
+    """A memo for `copy.deepcopy`, which refuses a tensor with a graph, such as a pruned layer's weight."""
+    values = [value for part in parts for layer in part.modules() for value in vars(layer).values()]
+    return {id(value): value.detach() for value in values if isinstance(value, Tensor) and value.grad_fn}
 
 
 def write_state(layers: nn.Module, state: Mapping[str, Any]) -> None:

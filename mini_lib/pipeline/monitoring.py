@@ -15,7 +15,15 @@ from torch import Tensor
 from mini_lib.devices import CudaClock, HostClock
 from mini_lib.memory import MemoryMeter
 from mini_lib.memory.replay import ModuleState
-from mini_lib.pipeline.audit import Owners, audit_graph, watching_for_time, watching_for_writes
+from mini_lib.pipeline.audit import (
+    WRITTEN_COPY,
+    WRITTEN_SHARED_BUFFER,
+    Owners,
+    audit_graph,
+    watching_for_time,
+    watching_for_writes,
+)
+from mini_lib.pipeline.autosplit.stage_module import StageModule
 from mini_lib.pipeline.batches.microbatch import check_token_count
 from mini_lib.pipeline.config import RunOptions
 from mini_lib.pipeline.engine.master_weights import half_precision
@@ -75,14 +83,19 @@ class MonitoredStage(StatefulStage):
         return record.skipped
 
     def run_layers(self, state: MicrobatchState) -> Any:
-        """The first time, look for what the layers may do in plain PyTorch but would get wrong in a pipeline."""
-        if self._kind_of(state) in self.audited:
-            return super().run_layers(state)
+        with self.layers.one_pass() if isinstance(self.layers, StageModule) else nullcontext():
+            if self._kind_of(state) in self.audited:
+                return super().run_layers(state)
+            return self._run_and_audit(state)
+
+    def _run_and_audit(self, state: MicrobatchState) -> Any:
+        """Look for what the layers may do in plain PyTorch but would get wrong in a pipeline."""
         copies = state.substitutes if self.config.stashes_differ_from_live else state.borrowed
         unwritable = {name: copies[weight] for name, weight in self.weights.named.items() if weight in copies}
         samples = state.microbatch.samples
         with (
-            watching_for_writes(unwritable),
+            watching_for_writes(lambda: unwritable, WRITTEN_COPY),
+            watching_for_writes(self._shared_buffers, WRITTEN_SHARED_BUFFER),
             watching_for_time(self.layers, samples) if state.is_split else nullcontext(),
         ):
             output = super().run_layers(state)
@@ -131,6 +144,11 @@ class MonitoredStage(StatefulStage):
         for weight in half_precision(self.weights.named.values()):
             weight.grad, weight.grad_dtype = None, weight.dtype
         vars(self).pop("recorder", None)
+
+    def _shared_buffers(self) -> dict[str, Tensor]:
+        return {
+            name: buffer for name, buffer in self.layers.named_buffers() if name in self.config.shared_buffers
+        }
 
     def _kind_of(self, state: MicrobatchState) -> tuple[bool, ...]:
         """Forward passes that differ in one of these may behave differently, so each kind gets its own audit."""

@@ -83,7 +83,7 @@ class Pipeline:
         deferred_batchnorm: Whether running statistics follow the whole batch, and not each micro-batch.
         backend: "local" (this process), "shm", "gloo", "nccl", "mpi", or "auto" for the best of those processes.
         timeout: The seconds after which worker processes that make no progress count as stuck.
-        seed: With the stage and the micro-batch, it decides every random number in a forward.
+        seed: With the stage and the micro-batch, it decides torch's random numbers in a forward pass.
     """
 
     def __init__(
@@ -137,7 +137,9 @@ class Pipeline:
             "1f1b" if schedule is None else schedule, len(self.stages), microbatches, max_delay
         )
         self._count = count
-        if count and loss_fn is None:
+        if count is len:  # which asks for the number of samples, also where the target is a dict or a tuple
+            self._count = lambda target: None
+        elif count and loss_fn is None:
             # The model's own loss must be skipped for a micro-batch with nothing to count, so the host has to know.
             self._count = lambda target: float(count(target) or 0)
         # Which lists in the training batches have an entry for each sample.
@@ -150,6 +152,7 @@ class Pipeline:
             replicas=replicas,
             devices=choose_devices(devices, parts, self.schedule, replicas, backend),
             ties=audit.find_ties(parts),
+            shared_buffers=audit.find_shared_buffers(parts),
             loss_fn=loss_fn,
             optimizer=optimizer,
             trainable=[weight for weight in model.parameters() if weight.requires_grad],
@@ -284,7 +287,9 @@ class Pipeline:
         known_lists: dict[int, bool] = {}
 
         def split(batch: Any) -> SplitBatch:
-            path = LossPath.UNSPLIT if metrics else max(self._driver.paths)[0]
+            path, _ = max(self._driver.paths)
+            # Without a graph the whole batch takes little more memory than its joined outputs would.
+            path = LossPath.UNSPLIT if metrics or path > LossPath.WATCHED else path
             return split_batch(
                 self._pair(batch), self.schedule.microbatches, 1, count, False, known_lists, path
             )
@@ -322,7 +327,7 @@ class Pipeline:
                 raise ValueError(
                     f"batches yielded {len(batch)} values. Give several inputs as ((a, b, c), None)."
                 )
-            return batch[0]
+            return self._pair((batch[0], None))[0]
 
         _check_iterable(batches)
         return self._driver.infer(map(inputs_of, batches))
@@ -486,7 +491,14 @@ class Pipeline:
         return split_batch(self._pair(batch), parts, replicas, count, True, self._known_lists, path)
 
     def _pair(self, batch: Any) -> Any:
-        return as_pair(batch) if self._config.loss_fn is None else batch
+        """The batch as (inputs, target). Anything malformed is left for `split_batch` to explain."""
+        if self._config.loss_fn is None:
+            return as_pair(batch)
+        match batch:
+            # A DataLoader turns a tuple of the model's arguments into a list.
+            case [list() as arguments, target] if len(arguments) == self._layout.arguments > 1:
+                return tuple(arguments), target
+        return batch
 
     def _setup(self) -> dict[str, Any]:
         """Describes this pipeline in a checkpoint. A run may continue with other choices."""

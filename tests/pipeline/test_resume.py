@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,35 @@ def test_a_shuffled_loader_goes_on_with_the_very_batches_that_were_left(
     traces = [pipe.fit(loader, resume=True) for _ in range(pipe.load(path)["epoch"], EPOCHS)]
     assert_close([loss for trace in traces for loss in trace.losses], losses[stop:])
     assert_close(pipe.model, plain)
+
+
+@pytest.mark.parametrize("backend", ["local", "shm"])
+def test_one_fit_over_several_epochs_resumes_though_its_callback_draws_random_numbers(backend, tmp_path):
+    def run(resume):
+        pipe, loader = build(backend=backend)
+
+        def evaluate_and_save(_):
+            pipe.evaluate(loader)
+            if pipe.updates == 12:
+                pipe.save(tmp_path / "run.pt")
+
+        with pipe:
+            if resume:
+                pipe.load(tmp_path / "run.pt")
+            batches = (batch for _ in range(EPOCHS) for batch in loader)
+            return pipe.fit(batches, callback=evaluate_and_save, every=4, resume=resume).losses
+
+    assert run(resume=False)[12:] == run(resume=True)
+
+
+def test_another_order_is_noticed_though_the_last_tensor_is_constant():
+    batches = [(inputs, (target, torch.ones(4))) for inputs, target in data([4] * 4)]
+    pipe = Pipeline(mlp(2), 2, lambda output, target: F.cross_entropy(output, target[0]), sgd)
+    with closing(pipe.iter_fit(batches)) as run:
+        next(run)
+    with pytest.raises(ValueError, match="another first batch"):
+        pipe.fit(batches[::-1], resume=True)
+    assert len(pipe.fit(batches, resume=True).losses) == 3
 
 
 def test_under_async_the_batches_that_were_in_the_pipe_come_again(tmp_path):

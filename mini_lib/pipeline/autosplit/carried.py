@@ -3,9 +3,6 @@
 Every stage runs that code, and then undoes what it has written to attributes. So such state could not be kept.
 """
 
-import pickle
-import random
-import sys
 from collections.abc import Container
 from numbers import Number
 
@@ -50,9 +47,3 @@ def _refusal(name: str) -> CutError:
         f"The model's attribute {name!r} changes from one forward to the next, or carries what one has computed to "
         "the next, and the stages could not keep it in step. Make it a buffer, or move it into a module with weights."
     )
-
-
-def other_generators() -> bytes:
-    """The states of Python's and numpy's random generators."""
-    numpy = sys.modules.get("numpy.random")
-    return pickle.dumps((random.getstate(), numpy and numpy.get_state()))

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mini_lib.pipeline.autosplit.carried import other_generators
+from mini_lib.devices import other_generators
+from mini_lib.pipeline.autosplit.carried import Attributes
 from mini_lib.pipeline.autosplit.tape import (
     CutError,
     Result,
@@ -60,7 +61,9 @@ class Inspection(Tape):
         self.inside, self.clock = False, len(self.route.order)
         self._refuse_other_generators()
         buffers = dict(self.model.named_buffers())
-        results = tensors_in(output) + [buffer for buffer in buffers.values() if buffer in self.origins]
+        # The last stage also needs what the pass has left in buffers, or in attributes that the loss may read.
+        left = [*buffers.values(), *(tensor for _, tensor, _ in Attributes(self.model, self.route).tensors)]
+        results = tensors_in(output) + [tensor for tensor in left if tensor in self.origins]
         self._check_reads(results)
         self._note_uses(results)
         for result, origin in self._results.items():

@@ -4,7 +4,7 @@ import copy
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -22,6 +22,7 @@ from mini_lib.pipeline.autosplit.tape import (
     is_integer,
 )
 from mini_lib.pipeline.checkpoint.names import tensors_of
+from mini_lib.pipeline.layer_state import detached_attributes
 from mini_lib.tree import Skeleton, map_leaves, map_tensors, tensors_in
 
 TABLES = (list, dict, OrderedDict, defaultdict)
@@ -39,6 +40,7 @@ class StageModule(nn.Module):
     """Runs the blocks' calls from `start` up to `stop`, and the code after each. Its tensors keep the model's names."""
 
     model: nn.Module
+    _is_in_a_pass = False
     training = property(lambda self: self.model.training, lambda self, mode: None)
 
     def __init__(self, model: nn.Module, route: Route, start: int, stop: int) -> None:
@@ -67,18 +69,27 @@ class StageModule(nn.Module):
         }
         if self.start:
             tape.earlier, tape.played = iter(value.steps.tree), dict(value.values)
-        # Every stage runs the code between blocks, so what that writes to attributes would be written several times.
-        with restoring_attributes(self.model, self.outer):
+        with nullcontext() if self._is_in_a_pass else self.one_pass():
             output = tape.run(inputs)
-            buffers = [(table, key, table[key]) for table, key in self._loose("_buffers")]
-        for table, key, buffer in buffers:
-            table[key] = buffer
         needed, tape.needed = tape.needed, {}
         if is_last:
             bypassed = set(map(id, tape.bypassed))
             return map_leaves(lambda _: None, output, (), lambda entry: id(entry) in bypassed)
         integers = map_tensors(lambda tensor: tensor if is_integer(tensor) else tensor.new_empty(0), inputs)
         return Handover(integers, Skeleton(tape.steps), needed)
+
+    @contextmanager
+    def one_pass(self) -> Iterator[None]:
+        """Afterwards undo what the code between blocks has written to attributes, since every stage runs that code.
+
+        The block may include the loss, which can then read such an attribute, as in `loss + model.penalty`.
+        """
+        with restoring_attributes(self.model, [self, *self.outer]):
+            self._is_in_a_pass = True
+            yield
+            buffers = [(table, key, table[key]) for table, key in self._loose("_buffers")]
+        for table, key, buffer in buffers:
+            table[key] = buffer
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         return ((name, weight) for name, weight in self.model.named_parameters() if self._holds(name))
@@ -135,7 +146,7 @@ def foreign_to(parts: Iterable[nn.Module]) -> set[Tensor]:
 
 def copy_of(part: nn.Module, device: torch.device | None = None) -> nn.Module:
     """A copy of a stage to take measurements on. Weights on the meta device are replaced with random ones."""
-    copies: dict[int, Any] = {}
+    copies = detached_attributes([part])
     for tensor in foreign_to([part]):
         copies[id(tensor)] = Absent(
             tensor.shape, tensor.dtype, device or ("cpu" if tensor.is_meta else tensor.device)

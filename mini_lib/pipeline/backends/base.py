@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from mini_lib.comm.base import Comm, Label, T
-from mini_lib.devices import check_usable
+from mini_lib.devices import ForkedRng, check_usable
 from mini_lib.memory.replay import ModuleState
 from mini_lib.pipeline.backends.state_sync import StateTracker
+from mini_lib.pipeline.batches.microbatch import SplitBatch
 from mini_lib.pipeline.batches.reader import BatchReader
 from mini_lib.pipeline.checkpoint.pretrained import fill
 from mini_lib.pipeline.config import Config, RunOptions
@@ -137,6 +138,20 @@ class Backend:
     def work(self, reader: BatchReader, until: float) -> list[Report]:
         """Have every rank's worker work. Afterwards `reader.error` is the same in all the user's processes."""
         raise NotImplementedError
+
+    def read_batch(self, reader: BatchReader, rng: ForkedRng) -> SplitBatch | None:
+        """Call `reader` in a process that also trains. A loader that runs a backward pass on the model, as one that
+        makes adversarial samples does, must neither see the stages' gradients nor add to them.
+        """
+        weights = self.config.trainable
+        gradients = [weight.grad for weight in weights]
+        try:
+            for weight in weights:
+                weight.grad = None
+            return rng.outside(reader)
+        finally:
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.grad = gradient
 
     def call_each(self, method: Callable[..., T], arguments: Sequence[Sequence[Any]]) -> list[T]:
         """Call a method of `Rank` on every rank, each with its own arguments."""

@@ -3,7 +3,6 @@
 import copy
 import threading
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from heapq import heappop, heappush
 from typing import Any
 
@@ -20,6 +19,7 @@ from mini_lib.pipeline.backends.user_code import UserCode
 from mini_lib.pipeline.batches.microbatch import SplitBatch
 from mini_lib.pipeline.batches.reader import BatchReader
 from mini_lib.pipeline.config import Config
+from mini_lib.pipeline.layer_state import detached_attributes
 from mini_lib.pipeline.trace import Report
 
 # All the pipelines in a process seed the same random generators, so those in threads take turns.
@@ -91,7 +91,8 @@ class LocalBackend(Backend):
         self.trackers = list(map(StateTracker, self.stages.values())) if config.replicas > 1 else []
         originals = list(self.stages.values())
         self.replicas = [originals]
-        self.replicas += [copy.deepcopy(originals, {id(config): config}) for _ in range(1, config.replicas)]
+        for _ in range(1, config.replicas):
+            self.replicas.append(copy.deepcopy(originals, {id(config): config} | detached_attributes(parts)))
         self.codes = [UserCode(stages) for stages in self.replicas if self.trackers]
         self.ranks: list[Rank] = []
         for number, stages in enumerate(self.replicas):
@@ -113,15 +114,12 @@ class LocalBackend(Backend):
         def next_batch() -> SplitBatch | None:
             RANDOM_GENERATORS.release()  # a loader may be waiting for a pipeline in another thread
             try:
-                return reader()
+                return self.read_batch(reader, rng)
             finally:
                 RANDOM_GENERATORS.acquire()
 
         with RANDOM_GENERATORS, ForkedRng(self.config.devices) as rng, torch.enable_grad():
-            tasks = [
-                rank.workers[-1].work_and_report(partial(rng.outside, next_batch), until)
-                for rank in self.ranks
-            ]
+            tasks = [rank.workers[-1].work_and_report(next_batch, until) for rank in self.ranks]
             return self.network.take_turns(tasks)
 
     def call_each(self, method: Callable[..., T], arguments: Sequence[Sequence[Any]]) -> list[T]:

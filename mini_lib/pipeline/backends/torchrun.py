@@ -44,7 +44,8 @@ class TorchrunBackend(Backend):
 
     def work(self, reader: BatchReader, until: float) -> list[Report]:
         with self._watching(), ForkedRng([self.config.device_of(self.comm.rank)]) as rng, torch.enable_grad():
-            report = self.comm.run(self.rank.workers[-1].work_and_report(partial(rng.outside, reader), until))
+            next_batch = partial(self.read_batch, reader, rng)
+            report = self.comm.run(self.rank.workers[-1].work_and_report(next_batch, until))
         report.error = portable(report.error, self.rank.workers[-1].place_of_error)
         # Only rank 0 has read the batches, and all must stop alike.
         failure = reader.error and RuntimeError(f"Rank {self.comm.rank} stopped with {reader.error!r}")

@@ -4,6 +4,8 @@ The loss is computed once, on all the micro-batches' outputs joined together, an
 part of that loss's gradient. Under GPipe all the outputs exist before the first backward pass. Other synchronous
 schedules first *preview* them, with forward passes that keep no graph, as in Gradient Cache (Gao et al., 2021).
 
+Only training takes this path. An evaluation sends such a batch through the stages in one piece.
+
 An asynchronous schedule cannot wait for that. There a micro-batch's own output stands in for those that are still to
 come. That is exact if the loss is a sum of terms for single samples, which the batch's last output confirms.
 """
@@ -17,7 +19,7 @@ from torch import Tensor
 
 from mini_lib.comm.base import PeerStoppedError, Task, Topic
 from mini_lib.comm.collectives import all_to_all
-from mini_lib.devices import reseed
+from mini_lib.devices import other_generators, reseed
 from mini_lib.memory.replay import ModuleState
 from mini_lib.pipeline.batches.cutting import joined, resized
 from mini_lib.pipeline.engine.stage import Activations
@@ -51,7 +53,7 @@ class JoinedLoss(BatchLoss):
             if action.stage == worker.last_stage and action.microbatch < size
         ]
         has_early_backward = Kind.BACKWARD in kinds[:size]
-        if has_early_backward and not schedule.asynchronous and not worker.run.evaluating:
+        if has_early_backward and not schedule.asynchronous:
             yield from self.preview()
 
     def preview(self) -> Task[None]:
@@ -62,7 +64,10 @@ class JoinedLoss(BatchLoss):
             state = yield from worker.receive_inputs(forward, Topic.PREVIEW)
             state.leaves, state.substitutes = stage.leaves_of(state.inputs), state.borrowed
             state.layers_before = ModuleState(stage.layers)
+            generators = other_generators()
             outputs = Activations.detached(stage.replay(state))
+            if other_generators() != generators:  # the forward pass that counts would draw other numbers
+                raise unsplit_because("a layer draws from Python's or numpy's random numbers")
             if stage.index == worker.last_stage:
                 yield from self.add(forward.position, outputs)
             else:
@@ -81,14 +86,14 @@ class JoinedLoss(BatchLoss):
         self.outputs[number] = outputs
         if len(self.outputs) == len(self.part.microbatches):
             yield from self._complete()
-        elif self.worker.config.schedule.asynchronous and not self.worker.run.evaluating:
+        elif self.worker.config.schedule.asynchronous:
             _, gradients = self._differentiate({number: outputs})
             self.output_gradients[position] = self.estimates[position] = gradients[number]
 
     def _complete(self) -> Task[None]:
         """The first replica collects all the outputs, computes the loss, and hands each replica its gradients."""
         worker, size = self.worker, len(self.part.microbatches)
-        group = worker.config.ranks_of(worker.last_stage)[: len(self.part.all_microbatches) // size]
+        group = worker.config.ranks_of(worker.last_stage)
         replies: list[Any] = [None] * len(group)
         label = worker.channel.label(Topic.OUTPUTS, 0, self.number)
         received = yield from all_to_all(worker.comm, group, label, [self.outputs, *replies[1:]])
@@ -117,15 +122,13 @@ class JoinedLoss(BatchLoss):
         reseed(stage.device, hash((run.seed, run.earlier_updates + self.number)))
         try:
             assert stage.config.loss_fn is not None
-            with stage.autocast(), torch.set_grad_enabled(not run.evaluating):
+            with stage.autocast():
                 target = map_tensors(Tensor.clone, target_on(stage.device, self.part.target))
                 loss = as_loss(stage.config.loss_fn(whole_output, target))
         except Exception as error:
             if run.is_retry and self.number == run.first_batch:
                 raise unsplit_because("loss_fn fails on outputs that are detached and joined") from error
             raise
-        if run.evaluating:
-            return loss, {number: [] for number in outputs}
         inputs = tensors_in(leaves)
         check_self_contained(loss, inputs)
         found = iter(torch.autograd.grad(loss * stage.updater.loss_scale(), inputs, allow_unused=True))

@@ -21,8 +21,8 @@ LABEL_POSITION = {"cross_entropy": 1, "nll_loss": 1, "linear_cross_entropy": 2} 
 # Ops that move values or work on each alone. Any other, such as a mean, may carry a statistic of the batch.
 OPS_WITHOUT_STATISTICS = set(
     """
-    __get__ __len__ size dim numel is_floating_point __getitem__ __setitem__ view view_as reshape reshape_as flatten
-    unflatten squeeze unsqueeze transpose permute movedim t expand expand_as narrow split chunk unbind cat stack pad
+    __get__ __len__ size dim numel is_floating_point view view_as reshape reshape_as flatten
+    unflatten squeeze unsqueeze transpose permute movedim t expand expand_as chunk unbind cat stack pad
     contiguous clone detach to type type_as float double long bool ones_like zeros_like full_like tensor one_hot
     where masked_fill masked_fill_ clamp abs neg add sub mul div div_ __rsub__ __truediv__ eq ne lt le gt ge __eq__
     __invert__ __and__ __or__ exp log tanh sigmoid softmax log_softmax linear interpolate
@@ -65,7 +65,7 @@ class LossWatcher(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **options)
         if not _is_total_over_count(func, options):
-            self.saw_statistics |= getattr(func, "__name__", "") not in OPS_WITHOUT_STATISTICS
+            self.saw_statistics |= _may_depend_on_the_batch(getattr(func, "__name__", ""), args)
             return func(*args, **options)
         if self.on_trial and func in (F.cross_entropy, F.nll_loss):
             _check_labels(args[1], args[0].shape[1], options["ignore_index"])
@@ -77,6 +77,14 @@ class LossWatcher(TorchFunctionMode):
         self.saw_statistics = True  # its result is one, for any later call
         self.result = (total if count is None else total / count).to(losses.dtype)
         return self.result
+
+
+def _may_depend_on_the_batch(name: str, args: Sequence[Any]) -> bool:
+    """A slice of dimension 0, as in `output[:8]`, would take those samples from every micro-batch."""
+    if name in ("__getitem__", "__setitem__"):
+        first, *_ = (*args[1], None) if isinstance(args[1], tuple) else args[1:]
+        return isinstance(first, slice) and first != slice(None)
+    return name not in OPS_WITHOUT_STATISTICS
 
 
 def _is_total_over_count(func: Any, options: dict[str, Any]) -> bool:
