@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mini_lib.sharding.collectives import Group, add_up, agree, group_size, join_parts, own_part
-from mini_lib.sharding.shard import Partition, take_shard
+from mini_lib.sharding.shard import LayerWithShards, Partition, take_shard
 
 
-class ColumnParallelLinear(nn.Module):
+class ColumnParallelLinear(LayerWithShards):
     """This rank's part of the outputs of `linear`, or with `gather_output` all of them."""
 
     def __init__(self, linear: nn.Linear, group: Group = None, *, gather_output: bool = False) -> None:
@@ -29,7 +29,7 @@ class ColumnParallelLinear(nn.Module):
         return y
 
 
-class RowParallelLinear(nn.Module):
+class RowParallelLinear(LayerWithShards):
     """All the outputs of `linear`, from this rank's part of its inputs: what a column-parallel layer returns."""
 
     def __init__(self, linear: nn.Linear, group: Group = None) -> None:

@@ -38,6 +38,16 @@ class Shard(nn.Parameter):
         return twin
 
 
+class LayerWithShards(nn.Module):
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """A parameter that takes a shard's place, as under `load_state_dict(assign=True)`, is a shard too."""
+        former = self._parameters.get(name)
+        if isinstance(former, Shard) and type(param) is nn.Parameter:
+            param.__class__ = Shard
+            vars(param)["partition"] = former.partition
+        super().register_parameter(name, param)
+
+
 def take_shard(whole: Tensor, partition: Partition) -> Shard:
     group = partition.group
     shard = Shard(own_part(group, agree(group, whole), partition.dim), whole.requires_grad)

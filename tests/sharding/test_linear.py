@@ -40,6 +40,18 @@ def test_training_equals_the_plain_model(ranks, bias, shape, in_pairs):
         assert_equal(result, (norms, plain.state_dict(), sum(p.numel() for p in plain.parameters())))
 
 
+def test_weights_that_were_assigned_from_a_state_dict_are_still_shards(ranks):
+    def on_rank(rank):
+        model = split(mlp(1))
+        model.load_state_dict(split(mlp(0)).state_dict(), assign=True)
+        model = copy.deepcopy(model)
+        return train(model, data(), gradient_norm), full_state_dict(model), count_parameters(model)
+
+    norms = train(plain := mlp(0), data())
+    count = sum(weight.numel() for weight in plain.parameters())
+    assert_equal(ranks.run(on_rank), [(norms, plain.state_dict(), count)] * 4)
+
+
 def test_parameters_record_their_mode_and_partitions(ranks):
     def on_rank(rank):
         block = split(mlp())[0].float()
