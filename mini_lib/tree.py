@@ -100,9 +100,11 @@ def map_leaves(
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         record = copy.copy(node)
         for field in dataclasses.fields(node):
-            if hasattr(node, field.name):
-                value = map_leaves(fn, getattr(node, field.name), leaf, is_leaf)
-                object.__setattr__(record, field.name, value)
+            try:  # This bypasses the class's own lookup, which in a transformers config may raise any error.
+                value = object.__getattribute__(node, field.name)
+            except AttributeError:  # the field has not been set
+                continue
+            object.__setattr__(record, field.name, map_leaves(fn, value, leaf, is_leaf))
         return record
     return node
 

@@ -40,6 +40,20 @@ def test_types_are_kept_and_the_original_is_left_alone(wrap):
     assert repr(unflatten(tensors, pickle.loads(pickle.dumps(skeleton)))) == repr(wrap(torch.tensor(2.0)))
 
 
+def test_a_dataclass_may_have_an_unset_field_or_forbid_reading_one():
+    @dataclasses.dataclass
+    class Settings:
+        value: object
+        unset: int = dataclasses.field(init=False)
+
+        def __getattribute__(self, name):
+            if name == "value":
+                raise RuntimeError("It differs from layer to layer, as in Gemma 4's config.")
+            return super().__getattribute__(name)
+
+    assert vars(map_tensors(torch.neg, Settings(torch.tensor(2.0)))) == {"value": -2}
+
+
 def test_a_packed_sequence_keeps_its_bookkeeping():
     rows = [torch.ones(1), torch.arange(3.0)]
     doubled = map_tensors(lambda x: x * 2, pack_sequence(rows, enforce_sorted=False))

@@ -37,10 +37,14 @@ def generate(model: nn.Module, infer: Callable[[dict[str, Any]], Any], options: 
 
     # An object of the model's own kind, with the same attributes, that needs none of the weights.
     replaced = {"__call__": call, "device": torch.device("cpu")}
+    # Otherwise the loop would run an image encoder by itself, outside the stages.
+    replaced["_supports_mm_encoder_outputs"] = lambda _: False
     if pretrained.config.is_encoder_decoder:
         replaced["get_encoder"] = lambda _: _PostponedEncoder(pretrained.main_input_name)
     stand_in: Any = object.__new__(type(type(pretrained).__name__, (type(pretrained),), replaced))
     vars(stand_in).update(vars(pretrained))
+    # peft's wrapper keeps any generation settings that were assigned to it.
+    stand_in.generation_config = getattr(model, "generation_config", pretrained.generation_config)
     device = next((tensor.device for tensor in tensors_in(options)), "cpu")
     output = stand_in.generate(**map_tensors(Tensor.cpu, options) | WITHOUT_CACHE)
     return map_tensors(lambda tensor: tensor.to(device), output)

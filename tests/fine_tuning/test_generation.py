@@ -65,6 +65,31 @@ def test_at_a_pause_of_a_model_that_was_traced_on_token_ids_alone():
         assert pipe.updates == 3
 
 
+def test_the_generation_settings_of_a_peft_model_apply():
+    from transformers import GenerationConfig
+
+    model, prompt = lively(zoo.lora()), torch.tensor([[3, 4, 5]])
+    pipe = Pipeline(model, 2, None, sgd, sample=zoo.tokens(2, 4))
+    model.generation_config = GenerationConfig(min_new_tokens=3, max_new_tokens=3)
+    assert pipe.generate(prompt).tolist() == model.generate(input_ids=prompt).tolist()
+
+
+def test_a_prompt_with_an_image():
+    import transformers
+
+    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **zoo.ENCODER)
+    configs = {"vision_config": vision, "text_config": transformers.LlamaConfig(**zoo.DECODER)}
+    options = {"image_token_index": 30, "vision_feature_layer": -1}
+    model = lively(zoo.hugging_face("LlavaForConditionalGeneration", "LlavaConfig", **configs | options))
+    prompt = {
+        "input_ids": torch.tensor([[3, 30, 30, 30, 30, 4], [5, 30, 30, 30, 30, 6]]),
+        "pixel_values": torch.randn(2, 3, 8, 8),
+    }
+    pipe = Pipeline(model, 3, None, sgd, sample=prompt | {"labels": prompt["input_ids"]})
+    options = {"max_new_tokens": 5, "suppress_tokens": [30]}
+    assert torch.equal(pipe.generate(**prompt, **options), model.eval().generate(**prompt, **options))
+
+
 def test_other_inputs_work_and_an_option_that_needs_a_cache_is_refused():
     model, prompt = lively(zoo.llama()), torch.tensor([[3, 4, 5]])
     pipe = Pipeline(model, 2, None, sgd, sample=zoo.tokens(2, 4))
