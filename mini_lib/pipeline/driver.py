@@ -17,6 +17,8 @@ from mini_lib.pipeline.backends.base import Backend, Rank
 from mini_lib.pipeline.batches.microbatch import split_batch
 from mini_lib.pipeline.batches.position import DataPosition
 from mini_lib.pipeline.batches.reader import BatchReader
+from mini_lib.pipeline.checkpoint.adapters import adapted_layers
+from mini_lib.pipeline.checkpoint.content import AsBuilt
 from mini_lib.pipeline.config import RunOptions
 from mini_lib.pipeline.engine.optimizer_step import Updater
 from mini_lib.pipeline.layout import check_model
@@ -45,7 +47,10 @@ class Driver:
         self.paths = [path, path]
         # Those of the user's stages that have an optimizer.
         self.updaters = [stage.updater for stage in backend.stages.values() if stage.updater.optimizer]
-        self._structures = {training: _structure(model, training) for training in (False, True)}
+        self._structures = {
+            training: _structure(model, training, self.config.model_is_on_meta) for training in (False, True)
+        }
+        self.as_built = AsBuilt(model)
 
     def train(
         self, reader: BatchReader, position: DataPosition, every: float, run: RunOptions, copy_weights: bool
@@ -112,11 +117,7 @@ class Driver:
     def push(self, training: bool = False) -> None:
         """Give the stages what the user has changed. Only before `training` is a newly frozen weight an error."""
         self.check_not_working()
-        if _structure(self.model, training) != self._structures[training]:
-            raise ValueError(
-                "model has had layers or parameters replaced, cast, frozen or unfrozen since this Pipeline was "
-                "made. Make a new Pipeline."
-            )
+        self.check_structure(training)
         for part in self.backend.parts:
             part.training = self.model.training
         changes = self.backend.changes()
@@ -180,6 +181,23 @@ class Driver:
         self.updates_on_disk = self.updates
         if self.is_closing:
             self.close()
+
+    def has_same_structure(self, training: bool = False) -> bool:
+        return _structure(self.model, training, self.config.model_is_on_meta) == self._structures[training]
+
+    def has_only_copy_in_workers(self) -> bool:
+        """Whether worker processes hold trained weights that the user's process does not have."""
+        return (
+            self.config.model_is_on_meta and bool(self.backend.trackers) and self.backend.has_changed_weights
+        )
+
+    def check_structure(self, training: bool = False) -> None:
+        if not self.has_same_structure(training):
+            advice = " First keep the workers' updates with pipe.save." * self.has_only_copy_in_workers()
+            raise ValueError(
+                "model has had layers or parameters replaced, merged, cast, frozen or unfrozen since this Pipeline "
+                f"was made. Make a new Pipeline.{advice}"
+            )
 
     def check_idle(self, method: str) -> None:
         if self.fit is not None:
@@ -354,10 +372,14 @@ def _gradients(stage: MonitoredStage) -> dict[str, torch.Tensor]:
     return {name: weight.grad for name, weight in stage.weights.owned.items() if weight.grad is not None}
 
 
-def _structure(model: nn.Module, training: bool) -> list[Any]:
+def _structure(model: nn.Module, training: bool, is_on_meta: bool) -> list[Any]:
     """What must stay as it is. Outside training a weight may be frozen, as peft's `disable_adapter` does."""
-    weights = [
-        (name, id(weight), training and (weight.requires_grad, weight.dtype in HALF_DTYPES))
-        for name, weight in model.named_parameters()
-    ]
-    return [*model._modules.values(), *weights]
+    structure: list[Any] = list(model._modules.values())
+    for name, weight in model.named_parameters():
+        structure += name, id(weight), training and (weight.requires_grad, weight.dtype in HALF_DTYPES)
+    if (
+        is_on_meta
+    ):  # A cast, or the merging of an adapter, would not reach the values, which the workers hold.
+        structure += [weight.dtype for weight in model.parameters()]
+        structure += [layer.merged for layer in adapted_layers(model).values()]
+    return structure

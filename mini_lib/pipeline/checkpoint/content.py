@@ -6,9 +6,12 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mini_lib.pipeline.checkpoint import archive
+from mini_lib.pipeline.checkpoint.frozen import checksums
+from mini_lib.pipeline.checkpoint.names import non_persistent_buffers
 from mini_lib.pipeline.checkpoint.regroup import Groups, State, groups_in, name_parameters, regrouped
 from mini_lib.pipeline.layer_state import EXTRA_STATE, write_state
 from mini_lib.pipeline.monitoring import MonitoredStage
@@ -20,6 +23,7 @@ FIELDS: dict[str, Any] = {
     "setup": dict,
     "model": dict,
     "base": dict,
+    "constants": list,
     "stages": list,
     "seed": int,
     "updates": int,
@@ -27,8 +31,33 @@ FIELDS: dict[str, Any] = {
     "extra": object,
     "bookmark": (dict, NoneType),
 }
-LATER_FIELDS: dict[str, Any] = {"bookmark": None, "base": {}}  # they came with versions 2 and 4
+# The first came with version 2, and the others with version 4.
+LATER_FIELDS: dict[str, Any] = {"bookmark": None, "base": {}, "constants": []}
 SAME_ON_ANY_CUTS = ("optimizer", "lr_scheduler", "predict")
+
+
+class AsBuilt:
+    """Remembers what a model was like when its pipeline was made."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.description = model, describe(model)
+        self._checksums = self._buffer_checksums()
+
+    def constants(self) -> list[str]:
+        """The non-persistent buffers that are still as they were built, such as a table of rotary frequencies.
+
+        They follow from the model's configuration, which may be another one when a checkpoint is loaded.
+        """
+        return sorted(name for name, _ in self._buffer_checksums().items() & self._checksums.items())
+
+    def _buffer_checksums(self) -> dict[str, int]:
+        non_persistent = non_persistent_buffers(self.model)
+        dense = {
+            name: buffer
+            for name, buffer in self.model.named_buffers()
+            if buffer in non_persistent and buffer.layout == torch.strided and not buffer.is_meta
+        }
+        return checksums(dense, dense)
 
 
 def read_file(path: Path, in_outline: bool = False) -> dict[str, Any]:

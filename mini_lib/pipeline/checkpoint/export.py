@@ -1,6 +1,7 @@
 """Write a model's weights as Hugging Face shards them, a stage at a time, or its adapter as peft stores it."""
 
 import copy
+import filecmp
 import json
 import os
 import shutil
@@ -73,6 +74,8 @@ def _replacing_export(folder: Path, main_file: str, backend: Backend) -> Iterato
         return Path(mkdtemp(".partial", ".", folder))
 
     def commit() -> None:
+        if not (folder / main_file).exists():
+            _check_nothing_is_replaced(unfinished, folder)
         older_shards = read_index(folder / INDEX).values() if (folder / INDEX).exists() else ()
         for path in sorted(unfinished.iterdir(), key=lambda path: path.name == main_file):
             with path.open("r+b") as file:
@@ -101,6 +104,16 @@ def _check_folder(folder: Path, main_file: str) -> None:
                     f"{folder} holds weights that export did not write, or an export of another kind. Give it "
                     "another folder."
                 )
+
+
+def _check_nothing_is_replaced(unfinished: Path, folder: Path) -> None:
+    """The folder holds no older export, so a file such as config.json is the user's, or belongs to another model."""
+    for path in unfinished.iterdir():
+        present = folder / path.name
+        if present.exists() and not filecmp.cmp(path, present, shallow=False):
+            raise FileExistsError(
+                f"export would replace {present}, which it did not write. Move that file, or give another folder."
+            )
 
 
 def _stored_names(model: nn.Module) -> dict[Tensor, str]:

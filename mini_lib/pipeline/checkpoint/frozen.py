@@ -24,8 +24,10 @@ def checksums_of_unchanged(weights: Mapping[str, Tensor], base: Sources) -> dict
 
 
 def checksums(weights: Mapping[str, Tensor], names: Collection[str]) -> dict[str, int]:
-    return {
-        name: zlib.crc32(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-        for name, weight in weights.items()
-        if name in names
-    }
+    return {name: _checksum(weight) for name, weight in weights.items() if name in names}
+
+
+def _checksum(tensor: Tensor) -> int:
+    values = tensor.detach().cpu().contiguous().resolve_conj()
+    # Unlike `flatten`, this also gives an expanded tensor of one value the stride 1, which `view` requires.
+    return zlib.crc32(values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data)

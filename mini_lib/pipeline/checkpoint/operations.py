@@ -41,11 +41,16 @@ def save(driver: Driver, path: Path, setup: dict[str, Any], extra: Any) -> None:
 
     with uninterrupted(), ExitStack() as finishing:
         driver.check_not_lost()
-        content = _state(driver, setup)
+        if driver.has_only_copy_in_workers() and not driver.has_same_structure():
+            driver.check_not_working()
+            # The change cannot reach the workers, and must not cost their updates.
+            content = _state(driver, setup | driver.as_built.description)
+        else:
+            content = _current_state(driver, setup)
         base = _collect(driver, partial(checksums_of_unchanged, base=driver.config.base))
         for name in base:
             del content["model"][name]
-        content |= {"base": base, "extra": extra}
+        content |= {"base": base, "constants": driver.as_built.constants(), "extra": extra}
         if backend.once(path.exists):
             _check_finite(driver, path)
         unfinished = backend.once(begin)
@@ -61,11 +66,14 @@ def load(driver: Driver, layout: Layout, path: Path, setup: dict[str, Any]) -> A
     content = backend.once(lambda: checkpoint.read_file(path, in_outline=is_on_meta))
     damaged = ValueError(f"{path} is damaged, and nothing was loaded. Load another copy.")
     with uninterrupted():
-        before = _state(driver, setup)
+        before = _current_state(driver, setup)
         try:
             content = checkpoint.adapted(path, content, before, partial(_groups_on, layout, driver.config))
             position = content["bookmark"] and DataPosition(**content["bookmark"])
             torch.Generator().set_state(content["random"])
+            # A buffer that neither run has changed stays as this model was built.
+            for name in set(driver.as_built.constants()).intersection(content["constants"]):
+                content["model"].pop(name, None)
         except (LookupError, TypeError, AttributeError, RuntimeError) as error:
             raise damaged from error
         for name, found in _collect(driver, partial(checksums, names=content["base"])).items():
@@ -104,6 +112,7 @@ def export(driver: Driver, folder: Path, merge: bool) -> None:
         )
     with uninterrupted():
         driver.check_not_lost()
+        driver.check_structure()
         driver.catch_up()
         driver.set_optimizer_mode("eval")
         if driver.config.model_is_on_meta:
@@ -158,12 +167,19 @@ def _groups_on(layout: Layout, config: Config, sizes: list[int]) -> list[Groups]
     ]
 
 
-def _state(driver: Driver, setup: dict[str, Any]) -> dict[str, Any]:
-    """What a checkpoint holds. Tensors that only the workers have are on the meta device."""
+def _current_state(driver: Driver, setup: dict[str, Any]) -> dict[str, Any]:
+    """`_state`, once the user's model and the stages have each other's changes."""
+    driver.check_structure()
     driver.catch_up()
-    stages: Any
     if driver.config.model_is_on_meta:
         driver.push()
+    return _state(driver, setup | checkpoint.describe(driver.model))
+
+
+def _state(driver: Driver, setup: dict[str, Any]) -> dict[str, Any]:
+    """What a checkpoint holds. Tensors that only the workers have are on the meta device."""
+    stages: Any
+    if driver.config.model_is_on_meta:
         layers, stages = zip(*driver.backend.read(checkpoint.outline_of), strict=True)
         model = reduce(or_, layers)
     else:
@@ -173,7 +189,7 @@ def _state(driver: Driver, setup: dict[str, Any]) -> dict[str, Any]:
     return {
         "format": checkpoint.FORMAT,
         "version": checkpoint.VERSION,
-        "setup": setup | checkpoint.describe(driver.model),
+        "setup": setup,
         "model": model,
         "stages": list(stages),
         "seed": driver.seed,
