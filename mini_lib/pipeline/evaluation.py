@@ -81,7 +81,7 @@ class Scores(Objective):
             else:
                 value = own_loss(output)
             values[name] = as_loss(value, name)
-        count = default_count(self.loss_fn)
+        count = default_count(self.loss_fn) if "loss" in values else None
         return values, call.token_count if call else count and count(target)
 
 

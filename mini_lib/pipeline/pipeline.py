@@ -472,7 +472,7 @@ class Pipeline:
         position = driver.position if resume and driver.position else DataPosition(self.updates)
         read_ahead = 3 + len(self.stages) * self.schedule.asynchronous
         shown = with_progress(batches) if progress else batches
-        remaining = position.read(shown, generators_of(batches), self.updates, read_ahead)
+        remaining = position.read(shown, generators_of(batches), self.updates)
         reader = BatchReader(remaining, self._split, read_ahead)
         if self._unused and batches is self._unused[0]:  # an iterator cannot give again what was read ahead
             reader.returned = self._unused[1]

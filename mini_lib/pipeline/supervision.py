@@ -40,6 +40,7 @@ class SupervisedWorker(Worker):
     """The worker that the backends use."""
 
     stages: Mapping[int, MonitoredStage]
+    is_previewing = False  # whether a forward pass is running that the trace does not record
 
     def __init__(
         self, config: Config, comm: Comm, stages: Mapping[int, MonitoredStage], run: RunOptions
@@ -86,7 +87,7 @@ class SupervisedWorker(Worker):
 
     def is_in_a_pass(self) -> bool:
         """Whether a forward or a backward pass is running, so that an error would break off no message and no step."""
-        return any(
+        return self.is_previewing or any(
             last.end is None and last.instruction.kind != Kind.STEP for last in self.recorder.unread[-1:]
         )
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mini_lib import Pipeline
+from mini_lib.pipeline.batches import position
 from tests.pipeline.plain import assert_close, data, mlp, sgd, train_plain
 from tests.pipeline.test_copies import Centre
 
@@ -56,8 +57,12 @@ def test_a_shuffled_loader_goes_on_with_the_very_batches_that_were_left(
     assert_close(pipe.model, plain)
 
 
-@pytest.mark.parametrize("backend", ["local", "shm"])
-def test_one_fit_over_several_epochs_resumes_though_its_callback_draws_random_numbers(backend, tmp_path):
+@pytest.mark.parametrize(("backend", "most_jumps"), [("local", 1000), ("shm", 1000), ("local", 1)])
+def test_one_fit_over_several_epochs_resumes_though_its_callback_draws_random_numbers(
+    backend, most_jumps, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(position, "MOST_JUMPS", most_jumps)
+
     def run(resume):
         pipe, loader = build(backend=backend)
 
@@ -73,6 +78,17 @@ def test_one_fit_over_several_epochs_resumes_though_its_callback_draws_random_nu
             return pipe.fit(batches, callback=evaluate_and_save, every=4, resume=resume).losses
 
     assert run(resume=False)[12:] == run(resume=True)
+    assert 1 <= len(torch.load(tmp_path / "run.pt")["bookmark"]["jumps"]) <= most_jumps
+
+
+def test_single_samples_resume_though_python_augments_them():
+    def augmented():
+        return ((inputs + random.random(), target) for inputs, target in batches)
+
+    pipe, batches = build()[0], data([1] * 4)
+    with closing(pipe.iter_fit(augmented())) as run:
+        next(run)
+    assert len(pipe.fit(augmented(), resume=True).losses) == 3
 
 
 def test_another_order_is_noticed_though_the_last_tensor_is_constant():

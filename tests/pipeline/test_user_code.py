@@ -94,6 +94,68 @@ def test_a_loss_can_read_what_the_forward_has_left_in_an_attribute(stages, micro
     assert model.penalty == 0
 
 
+class KeepsSampleWeights(KeepsAPenalty):
+    def forward(self, x):
+        self.penalty = x.square().sum(1)  # it needs no gradient
+        return self.decoder(self.middle(self.encoder(x)))
+
+
+@SPLITS
+def test_a_loss_can_read_an_attribute_without_a_gradient(microbatches, replicas):
+    def loss_of(model):
+        return lambda output, target: (
+            F.cross_entropy(output, target, reduction="none") * model.penalty
+        ).mean()
+
+    model, batches = KeepsSampleWeights(), data([8, 8])
+    plain = copy.deepcopy(model)
+    options = {"microbatches": microbatches, "replicas": replicas, "sample": batches[0][0]}
+    losses = Pipeline(model, 2, loss_of(model), sgd, **options).fit(batches).losses
+    assert_close(losses, train_plain(plain, batches, loss_of(plain)))
+    assert_close(model, plain)
+
+
+def test_a_layer_may_have_an_attribute_that_contains_itself():
+    model, tree = mlp(2), {}
+    model[1].tree = tree["parent"] = tree
+    assert_equals_plain(model, 2, data([8]), lambda *pair: F.cross_entropy(*pair).sqrt(), microbatches=2)
+
+
+def test_what_a_loss_writes_to_the_model_is_kept():
+    def loss_of(model):
+        def loss_fn(output, target):
+            model.steps += 1
+            model.history.append(len(target))
+            return F.cross_entropy(output, target) + model.steps * model.penalty
+
+        return loss_fn
+
+    model, batches = KeepsAPenalty(), data([6, 5, 4])
+    model.steps, model.history = 0, []
+    plain = copy.deepcopy(model)
+    losses = Pipeline(model, 3, loss_of(model), sgd, microbatches=1, sample=batches[0][0]).fit(batches).losses
+    assert_close(losses, train_plain(plain, batches, loss_of(plain)))
+    assert (model.steps, model.history, model.penalty) == (3, [6, 5, 4], 0)
+
+
+def test_a_tensor_that_is_only_logged_costs_no_cut():
+    class Logs(KeepsAPenalty):
+        def forward(self, x):
+            code = self.encoder(x)
+            self.seen = code.detach()
+            return self.decoder(self.middle(code).add(code.mul_(2)))
+
+    model, batches = Logs(), data()
+    assert len(Pipeline(model, 3, F.cross_entropy, sgd, sample=batches[0][0]).layers) == 3
+
+
+def test_a_metric_alone_does_not_need_a_target_that_suits_the_loss():
+    model, [(inputs, target)] = mlp(2), data([6])
+    pipe = Pipeline(model, 2, nn.CrossEntropyLoss(torch.ones(5).double()), sgd)
+    score = pipe.evaluate([(inputs, {"label": target})], lambda output, _: output.mean())
+    assert score == pytest.approx(model(inputs).mean().item())
+
+
 @pytest.mark.parametrize("stages", [1, 2])
 def test_each_inference_draws_its_own_random_numbers_and_a_program_repeats_them(stages):
     def draws():

@@ -81,12 +81,14 @@ def test_a_failure_is_named_and_cleaned_up(backend, trouble, error, message):
 
 
 @POSIX
-@BACKENDS
-def test_a_pass_that_times_out_costs_only_its_batch(backend):
-    model, batches = mlp(2), data([5, 5, 3, 5])
-    train_plain(plain := copy.deepcopy(model), batches[:2] + batches[3:])
-    model.append(Lambda(lambda x: (len(x) == 3 and time.sleep(1000), x)[1]))
-    with Pipeline(model, [1, 2], F.cross_entropy, sgd, backend=backend, timeout=4) as pipe:
+@pytest.mark.parametrize(("backend", "power"), [("shm", 1), ("gloo", 1), ("shm", 0.5)])
+def test_a_pass_that_times_out_costs_only_its_batch(backend, power):
+    """The root of a loss does not add up, so the pass that times out is a preview."""
+    loss_fn = F.cross_entropy if power == 1 else lambda *pair: F.cross_entropy(*pair) ** power
+    model, batches = mlp(2), data([10, 10, 14, 10])
+    train_plain(plain := copy.deepcopy(model), batches[:2] + batches[3:], loss_fn)
+    model.append(Lambda(lambda x: (len(x) == 7 and time.sleep(1000), x)[1]))
+    with Pipeline(model, [1, 2], loss_fn, sgd, microbatches=2, backend=backend, timeout=4) as pipe:
         with pytest.raises(StageError, match=r"(?s)Timed out.*stage 1 is busy.*time\.sleep"):
             pipe.fit(remaining := iter(batches))
         assert pipe.updates == 2

@@ -61,11 +61,9 @@ class Inspection(Tape):
         self.inside, self.clock = False, len(self.route.order)
         self._refuse_other_generators()
         buffers = dict(self.model.named_buffers())
-        # The last stage also needs what the pass has left in buffers, or in attributes that the loss may read.
-        left = [*buffers.values(), *(tensor for _, tensor, _ in Attributes(self.model, self.route).tensors)]
-        results = tensors_in(output) + [tensor for tensor in left if tensor in self.origins]
+        results = tensors_in(output) + [buffer for buffer in buffers.values() if buffer in self.origins]
         self._check_reads(results)
-        self._note_uses(results)
+        self._note_uses(results + self._left_for_the_loss())
         for result, origin in self._results.items():
             self.route.last_use[result] = max(self._last_use[origin], self.route.last_use.get(result, 0))
         self._rule_out_cuts_through_shared_tensors()
@@ -131,6 +129,16 @@ class Inspection(Tape):
             if not torch._C._is_fwd_grad_enabled():  # within a Function, which takes over its results
                 self._pinned.append(origin)
         return result
+
+    def _left_for_the_loss(self) -> list[Tensor]:
+        """The tensors that the pass has left in attributes. They go to the last stage, unless that could cost a cut."""
+        return [
+            tensor
+            for _, tensor, _ in Attributes(self.model, self.route).tensors
+            if tensor in self.origins
+            and self.origins[tensor] not in self._pinned
+            and _storage(tensor) not in self._last_write
+        ]
 
     def _look_into(self, block: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a block so that it will show if the block keeps a tensor for later.

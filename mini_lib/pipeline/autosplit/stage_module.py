@@ -4,7 +4,7 @@ import copy
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -26,6 +26,7 @@ from mini_lib.pipeline.layer_state import detached_attributes
 from mini_lib.tree import Skeleton, map_leaves, map_tensors, tensors_in
 
 TABLES = (list, dict, OrderedDict, defaultdict)
+_NONE = object()  # stands for an entry that a table lacks
 
 
 class Handover(NamedTuple):
@@ -40,7 +41,7 @@ class StageModule(nn.Module):
     """Runs the blocks' calls from `start` up to `stop`, and the code after each. Its tensors keep the model's names."""
 
     model: nn.Module
-    _is_in_a_pass = False
+    _undo: ExitStack | None = None  # of the pass under way
     training = property(lambda self: self.model.training, lambda self, mode: None)
 
     def __init__(self, model: nn.Module, route: Route, start: int, stop: int) -> None:
@@ -69,7 +70,10 @@ class StageModule(nn.Module):
         }
         if self.start:
             tape.earlier, tape.played = iter(value.steps.tree), dict(value.values)
-        with nullcontext() if self._is_in_a_pass else self.one_pass():
+        with (
+            nullcontext(self._undo) if self._undo else self.one_pass() as undo,
+            noting_writes(self.model, self.outer, undo),
+        ):
             output = tape.run(inputs)
         needed, tape.needed = tape.needed, {}
         if is_last:
@@ -79,15 +83,20 @@ class StageModule(nn.Module):
         return Handover(integers, Skeleton(tape.steps), needed)
 
     @contextmanager
-    def one_pass(self) -> Iterator[None]:
+    def one_pass(self) -> Iterator[ExitStack]:
         """Afterwards undo what the code between blocks has written to attributes, since every stage runs that code.
 
-        The block may include the loss, which can then read such an attribute, as in `loss + model.penalty`.
+        The block may include the loss, which can then read such an attribute, as in `loss + model.penalty`. What the
+        loss itself writes is kept.
         """
-        with restoring_attributes(self.model, [self, *self.outer]):
-            self._is_in_a_pass = True
-            yield
+        undo = ExitStack()
+        try:
+            self._undo = undo
+            yield undo
             buffers = [(table, key, table[key]) for table, key in self._loose("_buffers")]
+        finally:
+            with uninterrupted(), undo:
+                vars(self).pop("_undo", None)
         for table, key, buffer in buffers:
             table[key] = buffer
 
@@ -173,15 +182,46 @@ def _modules_in(model: nn.Module, blocks: Iterable[str]) -> set[nn.Module]:
 
 @contextmanager
 def restoring_attributes(model: nn.Module, modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Undo what a forward does to these modules' attributes, lists and dicts, and any hook that it installs."""
+    """`noting_writes`, with the writes undone at the end of the block."""
+    undo = ExitStack()
+    try:
+        with noting_writes(model, modules, undo):
+            yield
+    finally:
+        with uninterrupted():
+            undo.close()
+
+
+@contextmanager
+def noting_writes(model: nn.Module, modules: Iterable[nn.Module], undo: ExitStack) -> Iterator[None]:
+    """Have `undo` take back what this block does to these modules' attributes, lists and dicts, and any new hook."""
     tables: list[Any] = [module._forward_hooks for module in model.modules()]
     for module in modules:
         tables += [vars(module), *(value for value in vars(module).values() if type(value) in TABLES)]
-    kept = [list(table) if isinstance(table, list) else dict(table) for table in tables]
+    kept = list(map(_entries, tables))
     try:
         yield
     finally:
         with uninterrupted():
-            for table, entries in zip(tables, kept, strict=True):
-                table.clear()
-                table.extend(entries) if isinstance(table, list) else table.update(entries)
+            for table, before in zip(tables, kept, strict=True):
+                after = _entries(table)
+                changed = [
+                    key for key in before | after if before.get(key, _NONE) is not after.get(key, _NONE)
+                ]
+                if changed:
+                    undo.callback(_put_back, table, before, changed)
+
+
+def _entries(table: Any) -> dict[Any, Any]:
+    return dict(enumerate(table) if isinstance(table, list) else table)
+
+
+def _put_back(table: Any, before: dict[Any, Any], changed: list[Any]) -> None:
+    if isinstance(table, list):
+        table[:] = before.values()
+        return
+    for key in changed:
+        if key in before:
+            table[key] = before[key]
+        else:
+            table.pop(key, None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial, reduce
 from operator import or_
 from pathlib import Path
@@ -185,7 +185,6 @@ def _state(driver: Driver, setup: dict[str, Any]) -> dict[str, Any]:
     else:
         model = map_tensors(Tensor.detach, read_state(driver.model))
         stages = driver.backend.stage_states()
-    position = driver.position
     return {
         "format": checkpoint.FORMAT,
         "version": checkpoint.VERSION,
@@ -194,9 +193,8 @@ def _state(driver: Driver, setup: dict[str, Any]) -> dict[str, Any]:
         "stages": list(stages),
         "seed": driver.seed,
         "updates": driver.updates,
-        # torch's random state, by which a DataLoader shuffles.
-        "random": position.random_state(driver.updates) if position else torch.get_rng_state(),
-        "bookmark": position and position.state_dict(),
+        "random": torch.get_rng_state(),  # by which a DataLoader shuffles
+        "bookmark": driver.position and asdict(driver.position),
     }
 
 

@@ -65,7 +65,11 @@ class JoinedLoss(BatchLoss):
             state.leaves, state.substitutes = stage.leaves_of(state.inputs), state.borrowed
             state.layers_before = ModuleState(stage.layers)
             generators = other_generators()
-            outputs = Activations.detached(stage.replay(state))
+            try:
+                worker.is_previewing = True
+                outputs = Activations.detached(stage.replay(state))
+            finally:
+                worker.is_previewing = False
             if other_generators() != generators:  # the forward pass that counts would draw other numbers
                 raise unsplit_because("a layer draws from Python's or numpy's random numbers")
             if stage.index == worker.last_stage:

@@ -13,11 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from mini_lib.devices import ForkedRng
 from mini_lib.memory.replay import ModuleState
 from mini_lib.pipeline.audit import graph_of
+from mini_lib.pipeline.autosplit.carried import TORCHS_OWN
 from mini_lib.pipeline.batches.cutting import joined, resized
 from mini_lib.pipeline.batches.microbatch import Microbatch
 from mini_lib.pipeline.loss.objective import LossFn, target_on
@@ -26,7 +28,9 @@ from mini_lib.pipeline.loss.reduction import LossCall, watch
 from mini_lib.tree import map_tensors, tensors_in
 
 
-def try_loss(loss_fn: LossFn, output: Any, own: Microbatch, other: Microbatch, device: torch.device) -> bool:
+def try_loss(
+    loss_fn: LossFn, layers: nn.Module, output: Any, own: Microbatch, other: Microbatch, device: torch.device
+) -> bool:
     """Raise `NeedsPathError` unless the loss adds up. Returns False if there were no labels to try it on.
 
     `output` belongs to `own`, and gives the shapes. One sample of each micro-batch is tried, and then all of them.
@@ -52,21 +56,42 @@ def try_loss(loss_fn: LossFn, output: Any, own: Microbatch, other: Microbatch, d
                 return True
         else:
             return False
-    raise next_path(loss_fn, output, own, device)
+    raise next_path(loss_fn, layers, output, own, device)
 
 
-def next_path(loss_fn: LossFn, output: Any, own: Microbatch, device: torch.device) -> NeedsPathError:
+def next_path(
+    loss_fn: LossFn, layers: nn.Module, output: Any, own: Microbatch, device: torch.device
+) -> NeedsPathError:
     """The error that moves a loss that does not add up to a later path.
 
-    The loss is run once more, because only here can its graph show a term that comes from a layer's attribute.
+    The loss is run once more, because only here does it see what the forward pass has left in the layers' attributes.
     """
     loss = None
     leaves = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), output)
-    with _unobserved(loss_fn, device), suppress(Exception):
+    with _unobserved(loss_fn, device), _AttributeReads(layers) as reads, suppress(Exception):
         arguments = map_tensors(Tensor.clone, (leaves, target_on(device, own.target)))
         loss, _ = watch(loss_fn, *arguments, on_trial=True)
     check_self_contained(loss, tensors_in(leaves))
+    if reads.found:
+        return unsplit_because("loss_fn reads a tensor in an attribute of the model")
     return NeedsPathError(LossPath.PROBING, NOT_ADDITIVE)
+
+
+class _AttributeReads(TorchFunctionMode):
+    """Notices an op on a tensor in a plain attribute of the layers, which may belong to this micro-batch alone."""
+
+    found = False
+
+    def __init__(self, layers: nn.Module) -> None:
+        self.attributes: set[Tensor] = set()
+        for layer in layers.modules():
+            for key in vars(layer).keys() - TORCHS_OWN:
+                with suppress(RecursionError):  # a structure may contain itself, as a tree with parents does
+                    self.attributes.update(tensors_in(vars(layer)[key]))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= not self.attributes.isdisjoint(tensors_in((args, kwargs)))
+        return func(*args, **kwargs or {})
 
 
 def adds_up(parts: Sequence[Any], whole: LossCall | None) -> bool:

@@ -79,7 +79,10 @@ class WatchedLoss(BatchLoss):
         sizes = tuple(microbatch.samples for microbatch in (own, *others))
         # A model's own loss has been tried on `sample`, since no stage could run it on other inputs.
         is_tried = (
-            sizes in tried or has_own_loss or not others or try_loss(loss_fn, output, own, others[0], device)
+            sizes in tried
+            or has_own_loss
+            or not others
+            or try_loss(loss_fn, layers, output, own, others[0], device)
         )
         try:
             loss, call = watch(loss_fn, output, target_on(device, own.target))
@@ -91,7 +94,7 @@ class WatchedLoss(BatchLoss):
             if call is None:
                 raise unsplit_because(f"the model finds its own loss, and {NOT_ADDITIVE}")
         elif call is None or call.follows_statistics or tried.get(sizes, call.kind) != call.kind:
-            raise next_path(loss_fn, output, own, device)
+            raise next_path(loss_fn, layers, output, own, device)
         as_loss(loss)
         if is_tried:
             tried[sizes] = call.kind
