@@ -81,6 +81,32 @@ def test_one_fit_over_several_epochs_resumes_though_its_callback_draws_random_nu
     assert 1 <= len(torch.load(tmp_path / "run.pt")["bookmark"]["jumps"]) <= most_jumps
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_resumed_fit_sees_the_same_batches_whatever_else_draws(seed, tmp_path):
+    choose = random.Random(seed).choice
+    schedule, own_generator, every = choose(["1f1b", "async"]), choose([False, True]), choose([1, 2, 3])
+    stop, drawing = every * choose(range(1, 5)), {choose(range(EPOCHS * BATCHES)) for _ in range(8)}
+
+    def run(resume):
+        (pipe, loader), seen = build(own_generator, schedule=schedule, microbatches=1), []
+        pipe.model[0].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+
+        def draw_and_save(_):
+            if pipe.updates in drawing:
+                torch.rand(3)
+            if pipe.updates == stop:
+                pipe.save(tmp_path / "run.pt")
+
+        if resume:
+            pipe.load(tmp_path / "run.pt")
+        batches = loader if own_generator else (batch for _ in range(EPOCHS) for batch in loader)
+        pipe.fit(batches, callback=draw_and_save, every=every, resume=resume, progress=choose([False, True]))
+        return seen
+
+    stop = min(stop, every) if own_generator else stop  # that fit has one epoch
+    assert_close(run(resume=False)[stop:], run(resume=True), 0)
+
+
 def test_single_samples_resume_though_python_augments_them():
     def augmented():
         return ((inputs + random.random(), target) for inputs, target in batches)
