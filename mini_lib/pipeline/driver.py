@@ -193,7 +193,8 @@ class Driver:
 
     def check_structure(self, training: bool = False) -> None:
         if not self.has_same_structure(training):
-            advice = " First keep the workers' updates with pipe.save." * self.has_only_copy_in_workers()
+            must_save = self.has_only_copy_in_workers()
+            advice = " First keep the workers' updates with pipe.save." if must_save else ""
             raise ValueError(
                 "model has had layers or parameters replaced, merged, cast, frozen or unfrozen since this Pipeline "
                 f"was made. Make a new Pipeline.{advice}"
@@ -244,7 +245,7 @@ class Driver:
             try:
                 if before:  # the user has had a turn
                     for updater in self.updaters:
-                        updater.zero_grad()  # as a plain loop would, in case that has run a backward pass
+                        updater.zero_grad()  # a callback may have run a backward pass
                     self.set_optimizer_mode("train")
                     self.push(training=True)
             except Exception as error:
@@ -377,9 +378,8 @@ def _structure(model: nn.Module, training: bool, is_on_meta: bool) -> list[Any]:
     structure: list[Any] = list(model._modules.values())
     for name, weight in model.named_parameters():
         structure += name, id(weight), training and (weight.requires_grad, weight.dtype in HALF_DTYPES)
-    if (
-        is_on_meta
-    ):  # A cast, or the merging of an adapter, would not reach the values, which the workers hold.
+    if is_on_meta:
+        # A cast, or the merging of an adapter, would not reach the values, which the workers hold.
         structure += [weight.dtype for weight in model.parameters()]
         structure += [layer.merged for layer in adapted_layers(model).values()]
     return structure

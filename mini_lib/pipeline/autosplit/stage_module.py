@@ -86,7 +86,7 @@ class StageModule(nn.Module):
     def one_pass(self) -> Iterator[ExitStack]:
         """Afterwards undo what the code between blocks has written to attributes, since every stage runs that code.
 
-        The block may include the loss, which can then read such an attribute, as in `loss + model.penalty`. What the
+        A loss that runs inside this `with` can still read such an attribute, as in `loss + model.penalty`. What the
         loss itself writes is kept.
         """
         undo = ExitStack()
@@ -182,7 +182,7 @@ def _modules_in(model: nn.Module, blocks: Iterable[str]) -> set[nn.Module]:
 
 @contextmanager
 def restoring_attributes(model: nn.Module, modules: Iterable[nn.Module]) -> Iterator[None]:
-    """`noting_writes`, with the writes undone at the end of the block."""
+    """`noting_writes`, with the writes undone at the end of the `with`."""
     undo = ExitStack()
     try:
         with noting_writes(model, modules, undo):
@@ -194,7 +194,7 @@ def restoring_attributes(model: nn.Module, modules: Iterable[nn.Module]) -> Iter
 
 @contextmanager
 def noting_writes(model: nn.Module, modules: Iterable[nn.Module], undo: ExitStack) -> Iterator[None]:
-    """Have `undo` take back what this block does to these modules' attributes, lists and dicts, and any new hook."""
+    """Have `undo` take back what this `with` does to these modules' attributes, lists and dicts, and any new hook."""
     tables: list[Any] = [module._forward_hooks for module in model.modules()]
     for module in modules:
         tables += [vars(module), *(value for value in vars(module).values() if type(value) in TABLES)]

@@ -24,8 +24,8 @@ class DataPosition:
     generators: list[Tensor] = field(default_factory=list)  # the random generators' states before that batch
     first: float | None = None  # its checksum
     unread: int = 0  # the first batch that has not been read. A pipeline may read ahead of its updates.
-    # torch's random state before a batch that drew from it, if other code had drawn since the last such batch.
-    # A callback that evaluates does so, and the next epoch's shuffle depends on that.
+    # When other code, such as a callback, draws random numbers, the loader sees torch's generator jump ahead, and
+    # its next shuffle changes. These are the states after such jumps, by the batch that next drew from them.
     jumps: dict[int, Tensor] = field(default_factory=dict)
 
     def read(self, batches: Iterable[Any], generators: list[torch.Generator], updates: int) -> Iterator[Any]:
@@ -36,7 +36,7 @@ class DataPosition:
         after_last_draw, *own_states = self.generators
         for generator, state in zip(generators[1:], own_states, strict=False):
             generator.set_state(state)
-        remaining = chain(batches)  # A DataLoader draws when it is iterated, and this puts that off.
+        remaining = chain(batches)  # Unlike `iter`, this delays a DataLoader's first draw until `next`.
         for number in count(self.start):
             is_repeat = number < max(updates, self.unread)
             with ForkedRng([]) if is_repeat else nullcontext():
@@ -89,7 +89,7 @@ def _checksums(batch: Any) -> list[float]:
     """For the start of each tensor, a number that depends on the order of its values.
 
     The last is the one to keep, and is usually the target's. A constant tensor, such as a mask, would show no order,
-    so those come first.
+    so those come first. The target of a single sample has one value, and does not count as constant.
     """
     dense = [
         tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided and not tensor.is_nested

@@ -82,7 +82,8 @@ class LossWatcher(TorchFunctionMode):
 def _may_depend_on_the_batch(name: str, args: Sequence[Any]) -> bool:
     """A slice of dimension 0, as in `output[:8]`, would take those samples from every micro-batch."""
     if name in ("__getitem__", "__setitem__"):
-        first, *_ = (*args[1], None) if isinstance(args[1], tuple) else args[1:]
+        index = args[1]
+        first = index[0] if isinstance(index, tuple) and index else index
         return isinstance(first, slice) and first != slice(None)
     return name not in OPS_WITHOUT_STATISTICS
 
