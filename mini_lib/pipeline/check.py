@@ -14,7 +14,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from mini_lib.devices import ForkedRng
 from mini_lib.interrupts import uninterrupted
 from mini_lib.memory.replay import ModuleState
-from mini_lib.pipeline.autosplit.stage_module import restoring_attributes
+from mini_lib.pipeline.autosplit.attribute_writes import restoring_attributes
 from mini_lib.pipeline.autosplit.tape import call_model
 from mini_lib.pipeline.batches.cutting import joined, unmarked
 from mini_lib.pipeline.batches.microbatch import Microbatch

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+TORCHS_OWN = set(vars(nn.Module()))  # the attributes that every module has
 EXTRA_STATE = "_extra_state"  # a state_dict's name for what a layer's `get_extra_state` returns
 
 
@@ -17,6 +18,11 @@ def read_state(layers: nn.Module, parameters: bool = True) -> dict[str, Any]:
         if type(layer).get_extra_state is not nn.Module.get_extra_state:
             state[f"{path}.{EXTRA_STATE}"] = copy.deepcopy(layer.get_extra_state())
     return state
+
+
+def plain_attributes(layer: nn.Module) -> dict[str, Any]:
+    """The layer's attributes, apart from its parameters, buffers, children and what every module has."""
+    return {name: value for name, value in vars(layer).items() if name not in TORCHS_OWN}
 
 
 def detached_attributes(parts: Iterable[nn.Module]) -> dict[int, Any]:

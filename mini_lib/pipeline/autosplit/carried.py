@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from mini_lib.pipeline.autosplit.stage_module import outer_modules
 from mini_lib.pipeline.autosplit.tape import CutError, Route
+from mini_lib.pipeline.layer_state import plain_attributes
 from mini_lib.tree import leaves_in, tensors_in
-
-TORCHS_OWN = set(vars(nn.Module()))
 
 
 class Attributes:
@@ -23,8 +22,8 @@ class Attributes:
         self.tensors: set[tuple[str, Tensor, int]] = set()  # each with the count of the writes to it
         outer = set(outer_modules(model, route))
         for path, module in model.named_modules():
-            for key in vars(module).keys() - TORCHS_OWN if module in outer else ():
-                name, value = f"{path}.{key}".lstrip("."), vars(module)[key]
+            for key, value in plain_attributes(module).items() if module in outer else ():
+                name = f"{path}.{key}".lstrip(".")
                 self.numbers[name] = repr(leaves_in(value, Number))
                 self.tensors |= {(name, tensor, tensor._version) for tensor in tensors_in(value)}
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mini_lib.devices import ForkedRng
 from mini_lib.memory.replay import ModuleState
-from mini_lib.pipeline.autosplit.stage_module import restoring_attributes
+from mini_lib.pipeline.autosplit.attribute_writes import restoring_attributes
 from mini_lib.precision.dtypes import HALF_DTYPES
 from mini_lib.tree import map_tensors
 

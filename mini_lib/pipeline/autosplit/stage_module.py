@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, Self
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from mini_lib.interrupts import uninterrupted
+from mini_lib.pipeline.autosplit.attribute_writes import noting_writes, undoing
 from mini_lib.pipeline.autosplit.tape import (
     SAME_PATH,
     Absent,
@@ -25,9 +24,6 @@ from mini_lib.pipeline.checkpoint.names import tensors_of
 from mini_lib.pipeline.layer_state import detached_attributes
 from mini_lib.tree import Skeleton, map_leaves, map_tensors, tensors_in
 
-TABLES = (list, dict, OrderedDict, defaultdict)
-_NONE = object()  # stands for an entry that a table lacks
-
 
 class Handover(NamedTuple):
     """What crosses a cut."""
@@ -41,7 +37,7 @@ class StageModule(nn.Module):
     """Runs the blocks' calls from `start` up to `stop`, and the code after each. Its tensors keep the model's names."""
 
     model: nn.Module
-    _undo: ExitStack | None = None  # of the pass under way
+    _undo: ExitStack | None = None  # takes back the writes of the forward pass that is running
     training = property(lambda self: self.model.training, lambda self, mode: None)
 
     def __init__(self, model: nn.Module, route: Route, start: int, stop: int) -> None:
@@ -89,14 +85,11 @@ class StageModule(nn.Module):
         A loss that runs inside this `with` can still read such an attribute, as in `loss + model.penalty`. What the
         loss itself writes is kept.
         """
-        undo = ExitStack()
-        try:
+        with undoing() as undo:
+            undo.callback(setattr, self, "_undo", None)
             self._undo = undo
             yield undo
             buffers = [(table, key, table[key]) for table, key in self._loose("_buffers")]
-        finally:
-            with uninterrupted(), undo:
-                vars(self).pop("_undo", None)
         for table, key, buffer in buffers:
             table[key] = buffer
 
@@ -178,50 +171,3 @@ def outer_modules(model: nn.Module, route: Route) -> list[nn.Module]:
 
 def _modules_in(model: nn.Module, blocks: Iterable[str]) -> set[nn.Module]:
     return {module for block in blocks for module in model.get_submodule(block).modules()}
-
-
-@contextmanager
-def restoring_attributes(model: nn.Module, modules: Iterable[nn.Module]) -> Iterator[None]:
-    """`noting_writes`, with the writes undone at the end of the `with`."""
-    undo = ExitStack()
-    try:
-        with noting_writes(model, modules, undo):
-            yield
-    finally:
-        with uninterrupted():
-            undo.close()
-
-
-@contextmanager
-def noting_writes(model: nn.Module, modules: Iterable[nn.Module], undo: ExitStack) -> Iterator[None]:
-    """Have `undo` take back what this `with` does to these modules' attributes, lists and dicts, and any new hook."""
-    tables: list[Any] = [module._forward_hooks for module in model.modules()]
-    for module in modules:
-        tables += [vars(module), *(value for value in vars(module).values() if type(value) in TABLES)]
-    kept = list(map(_entries, tables))
-    try:
-        yield
-    finally:
-        with uninterrupted():
-            for table, before in zip(tables, kept, strict=True):
-                after = _entries(table)
-                changed = [
-                    key for key in before | after if before.get(key, _NONE) is not after.get(key, _NONE)
-                ]
-                if changed:
-                    undo.callback(_put_back, table, before, changed)
-
-
-def _entries(table: Any) -> dict[Any, Any]:
-    return dict(enumerate(table) if isinstance(table, list) else table)
-
-
-def _put_back(table: Any, before: dict[Any, Any], changed: list[Any]) -> None:
-    if isinstance(table, list):
-        table[:] = before.values()
-        return
-    for key in changed:
-        if key in before:
-            table[key] = before[key]
-        else:
-            table.pop(key, None)

@@ -19,9 +19,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from mini_lib.devices import ForkedRng
 from mini_lib.memory.replay import ModuleState
 from mini_lib.pipeline.audit import graph_of
-from mini_lib.pipeline.autosplit.carried import TORCHS_OWN
 from mini_lib.pipeline.batches.cutting import joined, resized
 from mini_lib.pipeline.batches.microbatch import Microbatch
+from mini_lib.pipeline.layer_state import plain_attributes
 from mini_lib.pipeline.loss.objective import LossFn, target_on
 from mini_lib.pipeline.loss.paths import NOT_ADDITIVE, LossPath, NeedsPathError, unsplit_because
 from mini_lib.pipeline.loss.reduction import LossCall, watch
@@ -85,9 +85,9 @@ class _AttributeReads(TorchFunctionMode):
     def __init__(self, layers: nn.Module) -> None:
         self.attributes: set[Tensor] = set()
         for layer in layers.modules():
-            for key in vars(layer).keys() - TORCHS_OWN:
+            for value in plain_attributes(layer).values():
                 with suppress(RecursionError):  # a structure may contain itself, as a tree with parents does
-                    self.attributes.update(tensors_in(vars(layer)[key]))
+                    self.attributes.update(tensors_in(value))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.found |= not self.attributes.isdisjoint(tensors_in((args, kwargs)))
